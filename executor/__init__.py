@@ -1,0 +1,34 @@
+"""eagerly: an asynchronous eager executor for array code."""
+
+import sys as _sys
+
+from . import _lifecycle
+from ._completion import as_completed as as_completed
+from ._completion import wait as wait
+from ._completion import wait_async as wait_async
+from ._executor import Executor as Executor
+from ._executor import Scope as Scope
+from ._executor import Statistics as Statistics
+from ._executor import current_executor as current_executor
+from ._executor import drain as drain
+from ._executor import sync as sync
+from ._handle import Handle as Handle
+from ._status import AbortedError as AbortedError
+from ._status import CancelledError as CancelledError
+from ._status import ClosedError as ClosedError
+from ._status import Code as Code
+from ._status import DeadlockError as DeadlockError
+from ._status import Origin as Origin
+from ._status import QueueFullError as QueueFullError
+from ._status import Status as Status
+from .cpu import set_num_threads as set_num_threads
+from .cpu import warm_up as warm_up
+from .ops import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+# So that `import eagerly.nn` and `from eagerly.linalg import solve` work.
+for _name in ("fft", "linalg", "nn", "random"):
+    _sys.modules[f"{__name__}.{_name}"] = globals()[_name]
+
+_lifecycle.install()

@@ -1,0 +1,140 @@
+"""Choosing a batch from the head of a queue, and computing it. The queue's runner runs this."""
+
+from typing import Any
+
+import numpy as np
+
+from . import cpu
+from ._ambient import quiet
+from ._failures import Failure
+from ._node import Event, Node, count_references, resolve
+from ._op import MAPS, Kind
+from ._program import Instruction, Program
+from ._queue import Queue
+
+# A batch cannot be cancelled and settles only at its end. Cutting before a product loses no
+# fusion, so that is done early; cutting an elementwise run sends its values through memory.
+_CUT_FOR_WAITER_NS = 300_000
+_CUT_NS = 100e6
+_CUT_ELEMENTWISE_NS = 2e9
+
+
+def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
+    """The head, whose inputs are ready, and what may run with it; and their cost. Needs LOCK."""
+    nodes = iter(queue.nodes)
+    head = next(nodes)
+    assert head.call is not None
+    batch, cost = [head], head.call.cost
+    if not head.call.batchable or head.errstate is not None:
+        return batch, cost
+    barrier = queue.barriers[0][0] if queue.barriers else None
+    awaited = head is until or bool(head.waiters)
+    for node in nodes:
+        call = node.call
+        if call is None or not call.batchable or node.errstate or node.failure:
+            break
+        if barrier is not None and node.seq > barrier:
+            break
+        if cost > (_CUT_FOR_WAITER_NS if awaited else _CUT_NS) and (
+            call.op.kind is Kind.PRODUCT
+            or (cost > _CUT_NS and call.op.kind not in MAPS)
+            or cost > _CUT_ELEMENTWISE_NS
+        ):
+            break
+        for source in node.inputs:
+            if type(source) is Node and (source.done or source.queue is not queue):
+                if not _take_inputs(node):
+                    return batch, cost
+                break
+        batch.append(node)
+        cost += call.cost
+        if node is until or node.waiters:
+            awaited = True
+    return batch, cost
+
+
+def _take_inputs(node: Node) -> bool:
+    """Replace finished inputs by their values; say whether the rest will be in the same batch."""
+    node.inputs = tuple(resolve(source, node.seq) for source in node.inputs)
+    return not any(
+        type(source) is Node and (source.done or source.queue is not node.queue)
+        for source in node.inputs
+    )
+
+
+def compute(queue: Queue, batch: list[Node], threads: int) -> None:
+    """Give nodes their outcomes and advance `queue.finished`. If interrupted, it can be redone."""
+    if len(batch) > 1:
+        program, inputs = _program_of(batch)
+        try:
+            values, on_engine = quiet().run(cpu.run, program, inputs, threads)
+        except MemoryError:
+            pass  # going node by node finds the one to blame
+        else:
+            for slot, value in zip(program.outputs, values, strict=True):
+                batch[slot].value = value
+            _finish(queue, batch[-1], len(batch), on_engine)
+            return
+    node, on_engine = batch[0], False
+    try:
+        node.value, on_engine = quiet().run(_compute_alone, node, threads)
+    except BaseException as error:
+        assert node.call is not None
+        if not node.call.op.user_code:
+            if not isinstance(error, Exception):
+                raise
+            error.__traceback__ = None  # only our own frames, which would pin the operands
+        node.failure = Failure.raised(error, node)
+    _finish(queue, node, 1, on_engine)
+
+
+def _finish(queue: Queue, last: Node, count: int, on_engine: bool) -> None:
+    queue.finished = queue.started = last.seq
+    queue.batches += 1
+    if on_engine:
+        queue.engine += count
+    else:
+        queue.plain += count
+
+
+def _program_of(batch: list[Node]) -> tuple[Program, list[Any]]:
+    """The batch as a program whose outputs are the values that something outside it holds."""
+    holders = count_references(batch)
+    slot_of: dict[int, int] = {}
+    inputs, specs = list[Any](), []
+    instructions: list[Instruction] = []
+    for node in batch:
+        call, slots = node.call, []
+        assert call is not None
+        for source in node.inputs:
+            slot = slot_of.get(id(source))
+            if slot is None:
+                slot = slot_of[id(source)] = ~len(inputs)
+                inputs.append(source)
+                specs.append(call.inputs[len(slots)])
+            elif slot >= 0:
+                holders[slot] -= 1
+            slots.append(slot)
+        slot_of[id(node)] = len(instructions)
+        instructions.append((call, tuple(slots)))
+    outputs = tuple(slot for slot, count in enumerate(holders) if count > 1)  # the queue holds one
+    return Program(tuple(specs), tuple(instructions), outputs), inputs
+
+
+def _compute_alone(node: Node, threads: int) -> tuple[Any, bool]:
+    call = node.call
+    assert call is not None
+    if node.errstate is not None:
+        with np.errstate(**node.errstate):
+            return call.run(*node.inputs), False
+    if call.op.overwrite is not None and only_reader(node):
+        return call.op.overwrite(*node.inputs, **call.attrs), False
+    return cpu.run_call(call, node.inputs, threads)
+
+
+def only_reader(node: Node) -> bool:
+    """Whether nothing but `node` can see the memory of its first operand."""
+    if count_references(node.inputs)[0]:
+        return False
+    array = node.inputs[0]
+    return type(array) is np.ndarray and array.base is None and array.flags.writeable

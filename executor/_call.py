@@ -1,0 +1,219 @@
+"""An op applied to operands of given specs: its result's spec, its cost and its plain form.
+
+A `Call` is worked out once and cached, so none of this runs per op.
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from attrs import field, frozen
+from numpy.lib.stride_tricks import as_strided
+
+from ._op import MAPS, Attrs, Kind, Op, register
+from ._program import Body
+from ._spec import UNKNOWN, Array, Spec, spec_following, spec_like, spec_of, spec_of_parts
+
+HAND_OFF_NS = 60_000
+"""About what it costs to wake a thread and hear back. Cheaper ops run on the caller."""
+
+_PYTHON_CALL_NS = 500
+
+
+@frozen(eq=False, repr=False)
+class Call:
+    op: Op
+    attrs: Attrs
+    inputs: tuple[Spec, ...]
+    output: Spec
+    run: Callable[..., Any]  # the plain path: arrays in, a value laid out as `output` out
+    cost: float  # nanoseconds, roughly
+    inline: bool  # cheap enough to run on the caller
+    batchable: bool  # cannot fail, so it may be fused or dropped
+    body: Body | None = None
+    nbytes: int = field(init=False)  # of the operands and the result
+
+    @nbytes.default
+    def _total_bytes(self) -> int:
+        return sum(spec.nbytes for spec in (*self.inputs, self.output))
+
+    def __repr__(self) -> str:
+        settings = (f"{name}={value!r}" for name, value in self.attrs.items())
+        return f"{self.op.name}({', '.join([*map(repr, self.inputs), *settings])})"
+
+
+@lru_cache(maxsize=8192)
+def bind(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...] = ()) -> Call:
+    """Apply `op`'s rule, which raises if the operands or attributes are wrong."""
+    if not all(spec.known for spec in inputs):
+        return _bind_late(op, inputs, settings)
+    attributes = dict(settings)
+    if op.kind is Kind.COMPOSITE:
+        assert op.rule is not None
+        return _bind_body(op, inputs, attributes, op.rule(*inputs, **attributes))
+    output = _infer(op, inputs, attributes)
+    if op.kind is Kind.VIEW:
+        cost = 0.0
+    elif callable(op.cost):
+        cost = op.cost(*inputs, **attributes)
+    else:
+        cost = op.cost * max(spec.nbytes for spec in (*inputs, output)) / 4
+    can_fail = op.kind is Kind.OPAQUE or (op.can_fail is not None and op.can_fail(*inputs))
+    run = _plain_form(op, inputs, attributes, output)
+    inline = cost < HAND_OFF_NS and not op.user_code
+    if op.overwrite is not None and output.nbytes / 16 > HAND_OFF_NS:
+        inline = False  # it may have to copy its operand
+    return Call(op, attributes, inputs, output, run, cost + _PYTHON_CALL_NS, inline, not can_fail)
+
+
+def _bind_body(op: Op, inputs: tuple[Spec, ...], attributes: Attrs, body: Body) -> Call:
+    calls = [call for call, _ in body.program.instructions]
+    cost = sum(call.cost for call in calls)
+    inline = cost < HAND_OFF_NS and all(call.inline for call in calls)
+    batchable = not body.output.parts and all(call.batchable for call in calls)
+    return Call(op, attributes, inputs, body.output, body.interpret, cost, inline, batchable, body)
+
+
+def _bind_late(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...]) -> Call:
+    """Some lengths depend on data: learn only ranks and dtypes now, and bind again at run time."""
+
+    def assume_ones(spec: Spec) -> Spec:
+        return spec_of(tuple(1 if n == UNKNOWN else n for n in spec.shape), spec.dtype)
+
+    def forget_lengths(spec: Spec) -> Spec:
+        if spec.parts:
+            return spec_of_parts(tuple(map(forget_lengths, spec.parts)))
+        return spec_of((UNKNOWN,) * spec.ndim, spec.dtype)
+
+    def run(*arrays: Array) -> Any:
+        return bind(op, tuple(map(spec_like, arrays)), settings).run(*arrays)
+
+    if op is PART:
+        output = _infer(op, inputs, dict(settings))
+        return Call(op, dict(settings), inputs, output, run, _PYTHON_CALL_NS, True, False)
+    output = forget_lengths(bind(op, tuple(map(assume_ones, inputs)), settings).output)
+    return Call(op, dict(settings), inputs, output, run, math.inf, False, False)
+
+
+def _infer(op: Op, inputs: tuple[Spec, ...], attributes: Attrs) -> Spec:
+    if op.kind is Kind.VIEW:
+        assert op.reference is not None
+        view = op.reference(stand_in(inputs[0]), **attributes)
+        return spec_of(view.shape, inputs[0].dtype, view.strides)
+
+    def to_spec(result: Any) -> Spec:
+        if isinstance(result, Spec):
+            return result
+        if isinstance(result, list):
+            return spec_of_parts(tuple(map(to_spec, result)))
+        shape, dtype = tuple(result[0]), np.dtype(result[1])
+        return spec_following(shape, dtype, inputs) if op.kind in MAPS else spec_of(shape, dtype)
+
+    assert op.rule is not None
+    return to_spec(op.rule(*inputs, **attributes))
+
+
+@lru_cache(maxsize=1024)
+def stand_in(spec: Spec) -> Array:
+    """An array with `spec`'s strides and items of no bytes, so nothing can be read through it."""
+    return as_strided(np.empty(1, np.dtype([])), spec.shape, spec.strides, writeable=False)
+
+
+def view_offset(call: Call) -> int:
+    """How many bytes into its operand a view starts."""
+    base = stand_in(call.inputs[0])
+    return int(call.run(base).ctypes.data - base.ctypes.data)
+
+
+def folds_batch(left: Spec, right: Spec) -> bool:
+    """Whether a stack of matrices times one matrix runs as a single, faster, product."""
+    return left.ndim > 2 and right.ndim == 2 and left.contiguous and left.size > 0
+
+
+def _plain_form(
+    op: Op, inputs: tuple[Spec, ...], attributes: Attrs, output: Spec
+) -> Callable[..., Any]:
+    if op.kind is Kind.CAST:
+        return partial(_cast, output)
+    if op.kind is Kind.ELEMENTWISE and op.ufunc is not None:
+        return _ufunc_form(op, op.ufunc, inputs, output)
+    if op.kind is Kind.PRODUCT:
+        return _product_form(inputs, output)
+    if op.kind is Kind.REDUCTION:
+        assert op.ufunc is not None
+        settings = {**attributes, "dtype": output.dtype, "out": ...}
+        compute: Callable[..., Any] = partial(op.ufunc.reduce, **settings)
+        if inputs[0].contiguous:
+            return compute
+    else:
+        function = op.reference or op.formula
+        assert function is not None
+        compute = partial(function, **attributes) if attributes else function
+    if op.kind is Kind.VIEW or op is PART:
+        return compute
+    return lambda *arrays: _conform(compute(*arrays), output, op)
+
+
+def _cast(output: Spec, array: Array) -> Array:
+    result = output.empty()
+    np.copyto(result, array, casting="unsafe")
+    return result
+
+
+def _ufunc_form(
+    op: Op, ufunc: np.ufunc, inputs: tuple[Spec, ...], output: Spec
+) -> Callable[..., Any]:
+    if all(spec.contiguous for spec in inputs):
+        return ufunc if output.ndim else partial(ufunc, out=...)
+    if op.exact and all(spec.dtype.kind != "c" for spec in inputs):
+        return lambda *arrays: ufunc(*arrays, out=output.empty())
+    # NumPy leaves its vector loops, and so changes its bits, on negative strides.
+    backwards = [min(spec.strides, default=0) < 0 for spec in inputs]
+    return lambda *arrays: ufunc(
+        *(
+            array.copy("K") if flip else array
+            for array, flip in zip(arrays, backwards, strict=True)
+        ),
+        out=output.empty(),
+    )
+
+
+def _product_form(inputs: tuple[Spec, ...], output: Spec) -> Callable[..., Any]:
+    if folds_batch(*inputs):
+        inner = inputs[0].shape[-1]
+        return lambda left, right: np.matmul(left.reshape(-1, inner), right).reshape(output.shape)
+    if 1 <= output.ndim == max(spec.ndim for spec in inputs) <= 2:
+        return np.matmul
+    return lambda left, right: np.matmul(left, right, out=output.empty())
+
+
+def _conform(value: Any, spec: Spec, op: Op) -> Any:
+    """Check a reference's result against what its rule promised, and lay it out accordingly."""
+    if spec.parts:
+        if not isinstance(value, tuple | list) or len(value) != len(spec.parts):
+            raise TypeError(f"{op.name} must return {len(spec.parts)} arrays, as its rule declares")
+        return tuple(_conform(*pair, op) for pair in zip(value, spec.parts, strict=True))
+    array = np.asarray(value)
+    if array.dtype != spec.dtype:
+        raise TypeError(f"{op.name} gave dtype {array.dtype}, but {spec.dtype} was declared")
+    if array.shape != spec.shape:
+        lengths = zip(spec.shape, array.shape, strict=False)
+        if array.ndim != spec.ndim or any(want not in (UNKNOWN, got) for want, got in lengths):
+            raise ValueError(f"{op.name} gave shape {array.shape}, but {spec.shape} was declared")
+        spec = spec_of(array.shape, array.dtype)
+    laid_out = array.flags.c_contiguous if spec.contiguous else spec_like(array) is spec
+    return array if laid_out and array.flags.aligned else _cast(spec, array)
+
+
+PART = register(
+    Op(
+        "part",
+        Kind.OPAQUE,
+        rule=lambda whole, *, index: whole.parts[index],
+        reference=lambda whole, *, index: whole[index],
+        cost=0.0,
+    )
+)
+"""Takes one result of an op that has several."""

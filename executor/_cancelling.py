@@ -1,0 +1,77 @@
+"""Taking nodes out of their queues before they start. Any thread runs this."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from ._failures import Failure
+from ._node import LOCK, Node
+from ._queue import active
+from ._runner import kick, run_callbacks, settle_failed
+
+
+def queued_nodes() -> list[Node]:
+    """Every node that has not settled, in the order of submission."""
+    with LOCK:
+        return sorted((node for queue in active for node in queue.nodes), key=lambda n: n.seq)
+
+
+def cancel(nodes: Iterable[Node]) -> int:
+    """Cancel those that have not started, and their dependents. Returns how many were cancelled."""
+    with LOCK:
+        doomed = [node for node in nodes if _is_waiting(node)]
+        for node in doomed:
+            node.failure = Failure.cancelled(node)
+        if any(node.has_dependents for node in doomed):
+            _add_dependents(doomed)
+        _remove(doomed)
+    for node in doomed:
+        if node.callbacks:
+            run_callbacks(node, holds_queue=False)
+    return len(doomed)
+
+
+def abandon_all(outcome: Callable[[Node], Failure]) -> None:
+    """In a forked child: end every node, started or not, since no thread is left to run it."""
+    nodes = queued_nodes()
+    for queue in active:
+        queue.runner = None
+        for event in (*queue.marks, *queue.line, *queue.nodes):
+            event.waiters = None
+        queue.line.clear()
+        queue.barriers.clear()
+    for node in nodes:
+        if not node.done:
+            node.failure = outcome(node)
+    _remove(nodes)
+
+
+def _is_waiting(node: Node) -> bool:
+    return node.seq > node.queue.started and not node.done
+
+
+def _add_dependents(doomed: list[Node]) -> None:
+    gone = set(doomed)
+    for node in queued_nodes():
+        if node not in gone and _is_waiting(node):
+            source = next((s for s in node.inputs if type(s) is Node and s in gone), None)
+            if source is not None:
+                node.failure = source.failure
+                gone.add(node)
+                doomed.append(node)
+
+
+def _remove(doomed: list[Node]) -> None:
+    for node in sorted(doomed, key=lambda node: node.seq):
+        settle_failed(node)
+        node.inputs = ()
+        node.queue.nbytes -= node.nbytes
+        node.nbytes = 0
+        node.fire()
+    gone = set(doomed)
+    for queue in {node.queue for node in doomed}:
+        if len(doomed) == 1:
+            queue.nodes.remove(doomed[0])
+        else:
+            queue.nodes = deque(node for node in queue.nodes if node not in gone)
+        queue.advance()
+        kick(queue)  # it may have been parked on behalf of a node that is gone

@@ -1,0 +1,365 @@
+"""`Executor` and `Scope`: the public face of a queue."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, Literal, Self, TypeVar, overload
+
+import attrs
+
+from . import _ambient, _cancelling, _failures
+from ._clients import Client, current_client
+from ._functions import submit_function
+from ._handle import Handle
+from ._node import LOCK, Event, Node, now
+from ._queue import Queue, Ticket, Work
+from ._status import OK, Status
+from ._submitting import closed_error, refuse_work, reserve, withdraw
+from ._waiting import block, deadline_of, suspend
+
+T = TypeVar("T")
+
+_numbers = itertools.count(1)
+
+
+@attrs.frozen
+class Statistics:
+    """A snapshot of an executor. All but the first three count from its creation."""
+
+    in_flight: int  # nodes queued or running
+    in_flight_bytes: int  # an upper estimate of what they pin
+    waiting_for_room: int  # blocked submits and reservations
+    completed: int
+    failed: int  # dependents of a failed node included
+    cancelled: int
+    skipped: int
+    inline: int  # ops that ran on their caller and were never queued
+    engine: int  # ops that ran in a batch without the GIL
+    plain: int  # ops that were queued and ran as NumPy calls
+    functions: int
+    batches: int
+
+
+class Executor:
+    """An ordered, bounded queue of ops and functions. Executors run in parallel.
+
+    Inside `with executor:` it is current, and on leaving it is closed.
+
+    Args:
+        name: appears in messages.
+        mode: "sync" runs each node at the call, and raises its failure there.
+        in_flight_limit: how many nodes may be queued or running before a submit blocks.
+        in_flight_bytes: how much memory they may pin; one larger node goes alone.
+        on_error: with "abort", a failure skips its client's later effects until it is delivered.
+            With "continue", only its dependents fail, and anyone's read delivers it.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        mode: Literal["async", "sync"] = "async",
+        in_flight_limit: int | None = 1024,
+        in_flight_bytes: int | None = 2**30,
+        on_error: Literal["abort", "continue"] = "abort",
+    ) -> None:
+        if mode not in ("async", "sync"):
+            raise ValueError(f"mode must be 'async' or 'sync', not {mode!r}")
+        if on_error not in ("abort", "continue"):
+            raise ValueError(f"on_error must be 'abort' or 'continue', not {on_error!r}")
+        self._queue = Queue(
+            f"executor-{next(_numbers)}" if name is None else name,
+            mode == "sync",
+            _positive("in_flight_limit", in_flight_limit),
+            _positive("in_flight_bytes", in_flight_bytes),
+            on_error,
+            executor=self,
+        )
+
+    @property
+    def name(self) -> str:
+        return self._queue.name
+
+    @property
+    def mode(self) -> Literal["async", "sync"]:
+        return "sync" if self._queue.synchronous else "async"
+
+    @property
+    def closed(self) -> bool:
+        return self._queue.closed
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"{len(self._queue.nodes)} in flight"
+        return f"<Executor {self.name!r}, {self.mode}, {state}>"
+
+    @overload
+    def submit(
+        self, function: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any
+    ) -> Handle[T]: ...
+    @overload
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handle[T]: ...
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Handle[Any]:
+        """Queue `function(*args, **kwargs)`.
+
+        Handles among the arguments, also inside lists, tuples and dicts, arrive as their values.
+        An argument that is a NumPy array arrives as a read-only copy, made now. A coroutine
+        function runs on the caller's event loop if there is one, else on eagerly's own trio run.
+        """
+        return submit_function(self._queue, function, args, kwargs)
+
+    def scope(self, *, reserve: int | None = None, block: bool = True) -> "Scope":
+        """Make this executor current for a block, without waiting at its end.
+
+        Args:
+            reserve: with `async with`, first await room for this many nodes, and hold it.
+            block: if False, a submit to a full queue raises `QueueFullError`.
+        """
+        count, limit = _positive("reserve", reserve) or 0, self._queue.limit
+        if limit is not None and count > limit:
+            raise ValueError(f"cannot reserve {count} nodes where in_flight_limit is {limit}")
+        return Scope(self._queue, count, block)
+
+    def sync(self, timeout: float | None = None) -> None:
+        """Wait for all that was submitted so far, and raise the caller's undelivered failure."""
+        client, mark, through = self._so_far()
+        block(mark, deadline_of(timeout))
+        self._raise_owed(client, through)
+
+    def drain(self) -> Coroutine[Any, Any, None]:
+        """`sync`, to be awaited. It speaks for the task that calls it, whichever awaits it."""
+        return self._drain(*self._so_far())
+
+    async def _drain(self, client: Client, mark: Event, through: int) -> None:
+        await suspend(mark)
+        self._raise_owed(client, through)
+
+    def _so_far(self) -> tuple[Client, Event, int]:
+        client = current_client()
+        with LOCK:
+            return client, self._queue.mark(), now()
+
+    def _raise_owed(self, client: Client, through: int) -> None:
+        if self._queue.accounts:
+            with LOCK:
+                failures = _failures.collect(self._queue, client, through)
+            if failures:
+                raise _failures.as_one(failures)
+
+    def after(self, other: "Handle[Any] | Executor") -> None:
+        """Hold back later nodes until a handle, or all that is now in another executor, settles.
+
+        This only orders: it does not block, and a failure of `other` does not pass through it.
+        """
+        if not isinstance(other, Handle | Executor):
+            raise TypeError(f"after needs a handle or an executor, not {type(other).__name__}")
+        queue = self._queue
+        source = other._current() if isinstance(other, Handle) else None
+        with LOCK:
+            if queue.closed:
+                raise closed_error(queue)
+            event = other._queue.mark() if isinstance(other, Executor) else source
+            if isinstance(event, Event) and not event.done and event.queue is not queue:
+                queue.idle = False
+                queue.barriers.append((now(), event))
+                queue.advance()
+
+    @property
+    def status(self) -> Status:
+        """The calling client's oldest undelivered failure here, so far. It does not wait."""
+        client = current_client()
+        with LOCK:
+            account = self._queue.accounts.get(client)
+            failure = account.first if account else None
+        return failure.status if failure else OK
+
+    def clear_error(self) -> None:
+        """Drop the calling client's failures here, as if they had been raised in it."""
+        client = current_client()
+        with LOCK:
+            _failures.clear(self._queue, client)
+
+    def statistics(self) -> Statistics:
+        queue = self._queue
+        with LOCK:
+            return Statistics(
+                in_flight=len(queue.nodes),
+                in_flight_bytes=queue.nbytes,
+                waiting_for_room=len(queue.line),
+                completed=queue.completed + queue.inline,
+                failed=queue.failed,
+                cancelled=queue.cancelled,
+                skipped=queue.skipped,
+                inline=queue.inline,
+                engine=queue.engine,
+                plain=queue.plain,
+                functions=queue.functions,
+                batches=queue.batches,
+            )
+
+    def close(self, cancel: bool = False) -> None:
+        """Refuse new work, wait for what is queued, and raise any failure that nobody has seen.
+
+        With `cancel`, nodes that have not started are cancelled instead.
+        """
+        self._close(cancel, None)
+
+    def aclose(self, cancel: bool = False) -> Coroutine[Any, Any, None]:
+        """`close`, to be awaited."""
+        return self._aclose(cancel, None, current_client())
+
+    def _close(self, cancel: bool, leaving: BaseException | None) -> None:
+        for mark in self._closing(cancel):
+            block(mark)
+        self._raise_unseen(current_client(), leaving)
+
+    async def _aclose(self, cancel: bool, leaving: BaseException | None, client: Client) -> None:
+        for mark in self._closing(cancel):
+            await suspend(mark)
+        self._raise_unseen(client, leaving)
+
+    def _closing(self, cancel: bool) -> Iterator[Event]:
+        """The events to wait for. There may be several, since running nodes may still submit."""
+        refuse_work(self._queue)
+        while True:
+            if cancel:
+                _cancelling.cancel(self._queue.nodes)
+            with LOCK:
+                mark = self._queue.mark()
+            yield mark
+            if not self._queue.nodes:
+                return
+
+    def _raise_unseen(self, client: Client, leaving: BaseException | None) -> None:
+        with LOCK:
+            failures = _failures.collect(self._queue, client, math.inf, closing=True)
+        if leaving is not None:
+            _failures.add_notes(leaving, failures)
+        elif failures:
+            raise _failures.as_one(failures)
+
+    def __enter__(self) -> Self:
+        if self.closed:
+            raise closed_error(self._queue)
+        _ambient.enter(queue=self._queue)
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._leave(error):
+            with self._cancel_if_interrupted():
+                self._close(False, error)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._leave(error):
+            with self._cancel_if_interrupted():
+                await self._aclose(False, error, current_client())
+
+    def _leave(self, error: BaseException | None) -> bool:
+        """Leave a `with` block, and say whether to wait for the queue."""
+        _ambient.leave()
+        if error is None or not _is_interruption(error):
+            return True
+        self._abandon(error)
+        return False
+
+    @contextmanager
+    def _cancel_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if _is_interruption(error):
+                self._abandon(error)
+            raise
+
+    def _abandon(self, error: BaseException) -> None:
+        refuse_work(self._queue)
+        _cancelling.cancel(self._queue.nodes)
+        # A cancellation is swallowed by its scope, and a note would be lost with it.
+        if isinstance(error, KeyboardInterrupt):
+            self._raise_unseen(current_client(), error)
+
+
+def _is_interruption(error: BaseException) -> bool:
+    """Ctrl-C or a task's cancellation, either of which must end a wait and not start one."""
+    return not isinstance(error, Exception | SystemExit)
+
+
+class Scope:
+    """A block in which an executor is current. Made by `Executor.scope`."""
+
+    def __init__(self, queue: Queue, reserve: int, block: bool) -> None:
+        self._queue, self._reserve, self._block = queue, reserve, block
+
+    def cancel(self) -> None:
+        """Cancel the nodes submitted inside the block that have not started, and their dependents."""
+
+        def is_ours(node: Node) -> bool:
+            return node.work is not None and any(work.scope is self for work in node.work.chain())
+
+        _cancelling.cancel(filter(is_ours, _cancelling.queued_nodes()))
+
+    def _enter(self, ticket: Ticket | None) -> Self:
+        work = Work(self, self._queue, _ambient.ambient.get().work, self._block, ticket)
+        _ambient.enter(queue=self._queue, work=work)
+        return self
+
+    def __enter__(self) -> Self:
+        if self._reserve:
+            raise TypeError("a scope that reserves room needs `async with`")
+        return self._enter(None)
+
+    def __exit__(self, *exc_info: object) -> None:
+        work = _ambient.ambient.get().work
+        _ambient.leave()
+        if work is not None and work.ticket is not None:
+            withdraw(work.ticket)
+
+    async def __aenter__(self) -> Self:
+        if not self._reserve:
+            return self._enter(None)
+        ticket = Ticket(self._queue, self._reserve)
+        try:
+            await reserve(ticket)
+            return self._enter(ticket)
+        except BaseException:
+            withdraw(ticket)
+            raise
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.__exit__()
+
+
+def _positive(name: str, value: int | None) -> int | None:
+    if value is not None and operator.index(value) < 1:
+        raise ValueError(f"{name} must be at least 1, or None, not {value}")
+    return value
+
+
+def current_executor() -> Executor:
+    """The executor that ops go to: the innermost one entered, else this thread's default."""
+    queue = _ambient.current_queue()
+    with LOCK:
+        if queue.executor is None:
+            queue.executor = Executor.__new__(Executor)
+            queue.executor._queue = queue
+    executor: Executor = queue.executor
+    return executor
+
+
+def sync(timeout: float | None = None) -> None:
+    """`Executor.sync` on the current executor."""
+    current_executor().sync(timeout)
+
+
+def drain() -> Coroutine[Any, Any, None]:
+    """`Executor.drain` on the current executor."""
+    return current_executor().drain()

@@ -1,0 +1,247 @@
+"""The ledger of failures: who has yet to hear of each, and what is skipped meanwhile.
+
+Any thread runs this, with LOCK held, except for `report`.
+"""
+
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from ._clients import Client
+from ._node import LOCK, Node, now
+from ._status import AbortedError, CancelledError, Status
+
+if TYPE_CHECKING:
+    from ._queue import Queue
+
+logger = logging.getLogger("eagerly")
+
+MAX_OPEN = 4096
+"""Past this many undelivered failures in the process, the oldest are logged and dropped."""
+
+DEFAULT_GRACE = 1024
+"""How many nodes on a submit raises an undelivered failure, where there is no in-flight limit."""
+
+_MAX_NOTES = 20
+
+
+class Failure:
+    """An exception on its way to clients. Dependents share the failure of their input."""
+
+    def __init__(self, exception: BaseException, node: Node, cause: "Failure | None" = None):
+        self.exception = exception
+        self.traceback = exception.__traceback__
+        self.op, self.origin, self.where = node.name, node.origin, str(node)
+        self.cause = cause  # for a skipped node, the failure that skipped it
+        self.anyone_delivers = node.queue.on_error == "continue"
+        self.accounts: list[Account] = []
+        self.delivered: dict[Client, int] = {}
+        self.closed_at = math.inf  # when it was delivered for every client
+        self.owed = True
+        self.seen = False
+        self.skipped = 0
+
+    @classmethod
+    def raised(cls, exception: BaseException, node: Node) -> "Failure":
+        exception.add_note(f"in {node}")
+        return cls(exception, node)
+
+    @classmethod
+    def cancelled(cls, node: Node, reason: str = "was cancelled") -> "Failure":
+        return cls.unowed(CancelledError(f"{node}, {reason}"), node)
+
+    @classmethod
+    def unowed(cls, exception: BaseException, node: Node) -> "Failure":
+        """An outcome that handles raise, but that is in nobody's status."""
+        failure = cls(exception, node)
+        failure.owed, failure.closed_at = False, now()
+        return failure
+
+    @classmethod
+    def aborted(cls, node: Node, cause: "Failure") -> "Failure":
+        error = AbortedError(f"{node}, was skipped after the failure of {cause.where}")
+        error.__cause__ = cause.exception
+        return cls(error, node, cause)
+
+    @property
+    def status(self) -> Status:
+        return Status.of(self.exception, self.op, self.origin)
+
+    def delivery_time(self, client: Client) -> float:
+        if self.cause is not None:
+            return self.cause.delivery_time(client)
+        return min(self.closed_at, self.delivered.get(client, math.inf))
+
+    def to_raise(self) -> BaseException:
+        # Starting from the first traceback keeps repeated reads from growing it.
+        return self.exception.with_traceback(self.traceback)
+
+
+class Account:
+    """One client's undelivered failures on one executor."""
+
+    def __init__(self, node: Node) -> None:
+        self.queue, self.client = node.queue, node.client
+        self.failures: dict[Failure, int] = {}  # to the failing node's seq, oldest first
+        self.grace = self.queue.limit or DEFAULT_GRACE  # submits left before one raises
+        if self.queue.on_error == "abort":
+            self.grace -= sum(
+                n.client is self.client and n.seq >= node.seq for n in self.queue.nodes
+            )
+
+    @property
+    def first(self) -> Failure:
+        return next(iter(self.failures))
+
+
+_open: dict[Failure, None] = {}
+_overflow: list[Failure] = []
+
+
+def record(node: Node) -> None:
+    """Enter a failed node in its client's status. Doing so twice changes nothing."""
+    failure, client, queue = node.failure, node.client, node.queue
+    assert failure is not None
+    if not failure.owed:
+        return
+    delivered_at = failure.delivery_time(client)
+    if delivered_at < node.seq and (node.is_effect or node.is_update):
+        # The client used a value known to be bad. Unless it hears again, a write silently vanishes.
+        node.failure = failure = Failure(failure.to_raise(), node)
+    elif delivered_at < math.inf:
+        _skip_effects(queue, client, failure.cause or failure, node.seq, delivered_at)
+        return
+    failure = failure.cause or failure
+    account = queue.accounts.get(client) or Account(node)
+    if account not in failure.accounts:
+        failure.accounts.append(account)
+    account.failures.setdefault(failure, node.seq)
+    queue.accounts[client] = account
+    queue.refresh()
+    _open[failure] = None
+    if len(_open) > MAX_OPEN:
+        _evict()
+
+
+def _evict() -> None:
+    def holds_back_effects(failure: Failure) -> bool:
+        return any(
+            a.queue.on_error == "abort" and a.first is failure and not a.client.ended
+            for a in failure.accounts
+        )
+
+    victim = next((failure for failure in _open if not holds_back_effects(failure)), None)
+    if victim is not None:
+        if not victim.seen:
+            _overflow.append(victim)
+        deliver(victim, None)
+
+
+def skip_reason(node: Node) -> Failure | None:
+    """The failure for which an effect that has reached the head of its queue must not run."""
+    account = node.queue.accounts.get(node.client)
+    if node.skipped_by is None and account is not None and node.queue.on_error == "abort":
+        node.skipped_by = account.first
+        node.skipped_by.skipped += 1
+    return node.skipped_by
+
+
+def _skip_effects(queue: "Queue", client: Client, by: Failure, after: int, before: float) -> None:
+    if queue.on_error == "abort":
+        for node in queue.nodes:
+            mine = node.is_effect and node.client is client and node.skipped_by is None
+            if mine and after < node.seq < before:
+                node.skipped_by = by
+                by.skipped += 1
+
+
+def deliver(failure: Failure, client: Client | None) -> None:
+    """Note that `failure` is being raised in `client`, or, with None, that everyone has had it."""
+    when = now()
+    failure.seen = True
+    if client is None or failure.anyone_delivers:
+        failure.closed_at = min(failure.closed_at, when)
+    elif failure.closed_at == math.inf:
+        failure.delivered.setdefault(client, when)
+    for account in tuple(failure.accounts):
+        if failure.closed_at <= when or account.client is client or account.client.ended:
+            failure.delivered.setdefault(account.client, when)
+            _strike(failure, account, when)
+    if not failure.accounts:
+        _open.pop(failure, None)
+    if failure.skipped:
+        effects = "effect was" if failure.skipped == 1 else "effects were"
+        failure.exception.add_note(f"{failure.skipped} later {effects} skipped because of it")
+        failure.skipped = 0
+
+
+def _strike(failure: Failure, account: Account, when: int) -> None:
+    queue = account.queue
+    _skip_effects(queue, account.client, failure, account.failures.get(failure, when), when)
+    if account.failures.keys() <= {failure} and queue.accounts.get(account.client) is account:
+        del queue.accounts[account.client]
+        queue.refresh()
+    account.failures.pop(failure, None)
+    failure.accounts.remove(account)
+
+
+def collect(queue: "Queue", client: Client, through: float, closing: bool = False) -> list[Failure]:
+    """Deliver what a sync owes `client`: its own failures, then those that nobody else will see."""
+    own, unclaimed = [], []
+    for account in tuple(queue.accounts.values()):
+        due = [failure for failure, seq in account.failures.items() if seq <= through]
+        if account.client is client:
+            own = due
+        elif closing or account.client.ended:
+            unclaimed += due
+    unseen = [failure for failure in dict.fromkeys(unclaimed) if not failure.seen]
+    for failure in own:
+        deliver(failure, client)
+    for failure in unclaimed:
+        deliver(failure, None if failure in unseen else client)
+    return list(dict.fromkeys(own + unseen))
+
+
+def clear(queue: "Queue", client: Client) -> list[Failure]:
+    """Deliver all of `client`'s own failures on `queue`."""
+    account = queue.accounts.get(client)
+    failures = list(account.failures) if account else []
+    for failure in failures:
+        deliver(failure, client)
+    return failures
+
+
+def as_one(failures: Sequence[Failure]) -> BaseException:
+    """The first failure's exception, carrying the others as notes."""
+    add_notes(failures[0].exception, failures[1:])
+    return failures[0].to_raise()
+
+
+def add_notes(exception: BaseException, failures: Iterable[Failure]) -> None:
+    others = [failure for failure in failures if failure.exception is not exception]
+    for failure in others[:_MAX_NOTES]:
+        exception.add_note(f"also failed: {failure.where}: {failure.exception!r}")
+    if len(others) > _MAX_NOTES:
+        exception.add_note(f"and {len(others) - _MAX_NOTES} more nodes failed")
+
+
+def report(everything: bool = False) -> None:
+    """Log the failures past the cap or, at exit, all unseen ones. Call it without LOCK."""
+    if not (_overflow or everything):
+        return
+    with LOCK:
+        unseen, _overflow[:] = _overflow[:], []
+        for failure in tuple(_open) if everything else ():
+            if not failure.seen:
+                unseen.append(failure)
+            deliver(failure, None)
+    for failure in unseen:
+        logger.error("a node failed and nobody saw it", exc_info=failure.to_raise())
+
+
+def forget_all() -> None:
+    """In a forked child: the parent's failures are the parent's to report."""
+    _overflow.clear()
+    for failure in tuple(_open):
+        deliver(failure, None)

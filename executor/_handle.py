@@ -1,0 +1,123 @@
+"""`Handle`: the client's end of a node."""
+
+import math
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+from ._cancelling import cancel
+from ._clients import current_client
+from ._failures import deliver
+from ._node import LOCK, Node, resolve
+from ._runner import call_back
+from ._status import OK, Code, Status
+from ._waiting import block, deadline_of, suspend
+
+T = TypeVar("T")
+
+
+class Handle(Generic[T]):
+    """A result that may not exist yet.
+
+    Any number of threads and tasks can wait for it, with `result()` or `await`.
+    """
+
+    __slots__ = ("__weakref__", "_source")
+
+    _source: Any  # a value, or the node that makes it
+
+    def _current(self) -> Any:
+        """The source as of now: a value, or a pending or failed node."""
+        return resolve(self._source, math.inf)
+
+    @staticmethod
+    def _present(value: Any) -> Any:
+        """The value as users get it."""
+        return value
+
+    def _nbytes(self) -> int:
+        """How much memory the value takes, as far as is known."""
+        return 0
+
+    def result(self, timeout: float | None = None) -> T:
+        """Wait for the value and return it, or raise what the node raised.
+
+        Raises `TimeoutError` after `timeout` seconds, which stops the wait and not the work.
+        """
+        source, deadline = self._current(), deadline_of(timeout)
+        while type(source) is Node:
+            block(source, deadline)
+            source = _read(source)
+        return self._present(source)  # type: ignore[no-any-return]
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._await(self._current()).__await__()
+
+    async def _await(self, source: Any) -> T:
+        if type(source) is not Node:
+            await suspend(None)
+        while type(source) is Node:
+            await suspend(source)
+            source = _read(source)
+        return self._present(source)  # type: ignore[no-any-return]
+
+    def done(self) -> bool:
+        """Whether the node has settled, with a value or otherwise. It never waits."""
+        source = self._current()
+        return type(source) is not Node or source.done
+
+    def cancel(self) -> bool:
+        """Stop the node, if it has not started, and its dependents. Says whether it is cancelled."""
+        source = self._current()
+        if type(source) is not Node:
+            return False
+        cancel([source])
+        return source.failure is not None and source.failure.status.code is Code.CANCELLED
+
+    @property
+    def status(self) -> Status:
+        """How the node failed. It is `ok` while pending, and looking at it delivers nothing."""
+        source = self._current()
+        if type(source) is Node and source.done and source.failure is not None:
+            return source.failure.status
+        return OK
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Call `callback(handle)` once the node settles; at once if it has.
+
+        It runs on whichever thread settles the node and holds up the executor, so keep it short.
+        What it raises is logged.
+        """
+        source = self._current()
+        if type(source) is Node:
+            with LOCK:
+                if not source.done:
+                    source.callbacks = [*(source.callbacks or ()), partial(callback, self)]
+                    return
+        call_back(partial(callback, self))
+
+    def _state(self) -> str:
+        if not self.done():
+            return "pending"
+        status = self.status
+        if status.ok:
+            return "done"
+        if status.code is Code.CANCELLED:
+            return "cancelled"
+        return f"failed with {type(status.exception).__name__}"
+
+    def __repr__(self) -> str:
+        return f"<Handle {self._state()}>"
+
+
+def _read(node: Node) -> Any:
+    """A settled node's value, or the source that has taken its place. Delivers its failure."""
+    if node.failure is None:
+        return node.value
+    client = current_client()
+    with LOCK:
+        source = resolve(node, math.inf)
+        if source is not node:
+            return source
+        deliver(node.failure, client)
+    raise node.failure.to_raise()

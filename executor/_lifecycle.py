@@ -1,0 +1,86 @@
+"""What happens to queued work at `fork` and at exit."""
+
+import atexit
+import os
+import sys
+import time
+
+from . import _cancelling, _failures, _runner, cpu
+from ._failures import Failure
+from ._node import LOCK, Node
+from ._queue import active
+from ._status import DeadlockError
+from ._waiting import block, loop_nodes
+from ._workers import workers
+
+
+def install() -> None:
+    atexit.register(_at_exit)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_pause, after_in_parent=LOCK.release, after_in_child=_in_child)
+
+
+def _pause() -> None:
+    """Take LOCK, with no import or native kernel under way: BLAS hangs if forked in a product."""
+    LOCK.acquire()
+    while _runner.computing:
+        time.sleep(0.001)
+    _runner.scheduler.finish_starting()
+    cpu.finish_loading()
+
+
+def _in_child() -> None:
+    def inherited(node: Node) -> Failure:
+        error = DeadlockError(f"{node}, was pending at fork and runs only in the parent process")
+        return Failure.unowed(error, node)
+
+    LOCK._at_fork_reinit()  # type: ignore[attr-defined]
+    workers.reset()
+    _runner.scheduler.reset()
+    _runner.lingering.clear()
+    _runner.waiting_for_core.clear()
+    cpu.forget_threads()
+    _failures.forget_all()
+    _cancelling.abandon_all(inherited)
+
+
+def _at_exit() -> None:
+    try:
+        if not _died_of_ctrl_c():
+            _drain()
+    finally:
+        _cancelling.cancel(_cancelling.queued_nodes())
+        # No thread may be in compiled code while Python unloads it.
+        _pause()
+        cpu.stop_threads()
+        LOCK.release()
+        _failures.report(everything=True)
+
+
+def _drain() -> None:
+    while active:
+        with LOCK:
+            stranded = tuple(loop_nodes)  # their loops will not run again
+        for node in stranded:
+            _strand(node)
+        with LOCK:
+            marks = [queue.mark() for queue in active]
+        for mark in marks:
+            block(mark)
+        with LOCK:
+            for queue in tuple(active):
+                queue.advance()
+
+
+def _strand(node: Node) -> None:
+    _cancelling.cancel([node])
+    if not node.done:
+        node.failure = Failure.cancelled(node, "was cancelled with its event loop")
+        _runner.resume(node)
+
+
+def _died_of_ctrl_c() -> bool:
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(KeyboardInterrupt) is not None
+    return isinstance(error, KeyboardInterrupt)

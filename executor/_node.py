@@ -1,0 +1,159 @@
+"""Nodes, and the other things that can be waited for."""
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from ._status import Origin
+
+if TYPE_CHECKING:
+    from ._call import Call
+    from ._clients import Client
+    from ._failures import Failure
+    from ._functions import Job
+    from ._queue import Queue, Work
+
+LOCK = threading.RLock()
+"""Guards every queue, node, failure and the worker pool. It is never held while work runs.
+
+Under the GIL a lock for each executor would buy no parallelism, and with one lock whatever spans
+executors (dependencies, failures, cancelling, finding deadlocks, fork) needs no lock order.
+"""
+
+now: Callable[[], int] = itertools.count(1).__next__
+"""The logical clock that orders submits and deliveries."""
+
+_OUR_PACKAGES = frozenset({"eagerly", "eagerly.ops", "eagerly.gradients"})
+
+
+class Event:
+    """Happens once, and no sooner than `queue` has finished its nodes before `seq`."""
+
+    __slots__ = ("done", "queue", "seq", "waiters")
+
+    def __init__(self, queue: "Queue", seq: int) -> None:
+        self.queue = queue
+        self.seq = seq
+        self.done = False
+        # Called with LOCK held, so they must not block. Ctrl-C can make one be called twice.
+        self.waiters: dict[Callable[[], object], None] | None = None
+
+    def watch(self, wake: Callable[[], object]) -> None:
+        if self.waiters is None:
+            self.waiters = {}
+        self.waiters[wake] = None
+
+    def unwatch(self, wake: Callable[[], object]) -> None:
+        if self.waiters:
+            self.waiters.pop(wake, None)
+
+    def fire(self) -> None:
+        self.done = True
+        if self.waiters:
+            for wake in tuple(self.waiters):
+                wake()
+            self.waiters = None
+
+
+class Node(Event):
+    """One queued op (`call`) or function (`job`), and then its outcome.
+
+    Each of `inputs` is a *source*: a value, or the node that makes it.
+    """
+
+    __slots__ = (
+        "call",
+        "callbacks",
+        "client",
+        "code",
+        "errstate",
+        "failure",
+        "has_dependents",
+        "inputs",
+        "is_effect",
+        "is_update",
+        "job",
+        "nbytes",
+        "offset",
+        "previous",
+        "skipped_by",
+        "value",
+        "work",
+    )
+
+    def __init__(
+        self,
+        queue: "Queue",
+        client: "Client",
+        work: "Work | None",
+        inputs: tuple[Any, ...],
+        nbytes: int,
+        call: "Call | None",
+        job: "Job | None" = None,
+    ) -> None:
+        # Event's fields are set here because calling its __init__ adds 0.2 us to every node.
+        self.queue = queue
+        self.seq = 0
+        self.done = False
+        self.waiters = None
+        self.client = client
+        self.work = work
+        self.inputs = inputs
+        self.nbytes = nbytes
+        self.call = call
+        self.job = job
+        self.is_effect = job is not None  # skipped while its client has an undelivered failure
+        self.is_update = False  # if it fails, `previous` takes its place after delivery
+        self.has_dependents = False
+        self.errstate: dict[str, Any] | None = None  # set if floating-point errors must raise
+        self.value: Any = None
+        self.previous: Any = None
+        self.failure: Failure | None = None
+        self.skipped_by: Failure | None = None
+        self.callbacks: list[Callable[[], object]] | None = None
+        frame = sys._getframe(2)
+        while frame.f_globals.get("__package__") in _OUR_PACKAGES and frame.f_back is not None:
+            frame = frame.f_back
+        self.code = frame.f_code
+        self.offset = frame.f_lasti
+
+    @property
+    def name(self) -> str:
+        if self.call is not None:
+            return self.call.op.name
+        assert self.job is not None
+        return self.job.name
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.at(self.code, self.offset)
+
+    def __str__(self) -> str:
+        shapes = ", ".join(str(spec.shape) for spec in self.call.inputs) if self.call else ""
+        operands = f" with input shapes {shapes}" if shapes else ""
+        return f"{self.name}{operands}, submitted at {self.origin} to executor {self.queue.name!r}"
+
+
+def resolve(source: Any, when: float) -> Any:
+    """What a reader at time `when` gets from `source`: a value, or a pending or failed node."""
+    while type(source) is Node and source.done:
+        if source.failure is None:
+            return source.value
+        if not source.is_update or source.failure.delivery_time(source.client) >= when:
+            break
+        source = source.previous
+    return source
+
+
+def count_references(objects: Iterable[object]) -> list[int]:
+    """How many references each object has besides the one from `objects`.
+
+    Handles, tapes and nodes hold plain references, so this is how the executor tells that a value
+    was dropped. A stray reference only makes a value look alive, which is safe.
+    """
+    return [count - _BASELINE for count in list(map(sys.getrefcount, objects))]
+
+
+_BASELINE = max(map(sys.getrefcount, [object()]))

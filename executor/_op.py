@@ -1,0 +1,91 @@
+"""An op's one declaration, and the registry of them."""
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from ._spec import DType
+
+if TYPE_CHECKING:
+    from ._call import Call
+
+Attrs: TypeAlias = Mapping[str, Any]
+
+
+class Kind(enum.Enum):
+    """What a back end needs to know to lower an op."""
+
+    ELEMENTWISE = enum.auto()  # `ufunc` or `formula` over broadcast operands
+    CAST = enum.auto()  # one operand, converted and broadcast into the result
+    SELECT = enum.auto()  # (condition, if true, if false), broadcast
+    REDUCTION = enum.auto()  # `ufunc.reduce` over the sorted axes in the attribute `axis`
+    PRODUCT = enum.auto()  # a matrix product, with NumPy's rules for batches and vectors
+    VIEW = enum.auto()  # other strides on the operand's memory
+    COMPOSITE = enum.auto()  # stands for a program of other ops
+    OPAQUE = enum.auto()  # only `reference` can compute it
+
+
+MAPS = frozenset({Kind.ELEMENTWISE, Kind.CAST, Kind.SELECT})
+"""The kinds in which each element of the result depends on one element of each operand."""
+
+
+@attrs.frozen(eq=False, repr=False)
+class Op:
+    """Everything that dispatch, the back ends and the tests know about one op.
+
+    Operands are positional and attributes are keywords. Attributes are hashable plain data: None,
+    bool, int, float, str, dtypes and tuples of those.
+
+    Attributes:
+        rule: `(*specs, **attrs)` gives `(shape, dtype)`, or a `Spec` to choose the layout, or a
+            list of those for several results. It raises on a mistake. A view needs none. A
+            composite's gives its `Body`.
+        reference: `(*arrays, **attrs)` computes the result with NumPy. A view's must only rearrange
+            strides and must give an array. Casts and ops with a ufunc need none. A
+            composite's is only what the tests hold it to.
+        decomposition: a composite as a function of tensors.
+        formula: instead of a ufunc, arithmetic that gives the same bits on arrays under NumPy as on
+            scalars under Numba. Its operands all have the result's dtype.
+        cost: nanoseconds for each four bytes of the largest array involved, or
+            `(*specs, **attrs)` giving nanoseconds. A rough figure is enough.
+        promote: `(*dtypes)` gives the dtype of each operand. It is told `int`, `float` or `complex`
+            for a Python scalar. Without it, scalars take their default dtypes.
+        can_fail: `(*specs)` says whether some values make it raise. Opaque ops always may.
+        exact: the result is correctly rounded, so NumPy's choice of loop cannot change it.
+        overwrite: like `reference`, but writes into its first operand, which nothing else can see.
+            It must write nothing if it raises, and do no harm if repeated. `cost` is for this form.
+        user_code: it may block or use eagerly, so it only ever runs on a worker thread.
+        example: `(sampler)` draws operands and attributes, for what covers every op in turn.
+    """
+
+    name: str
+    kind: Kind
+    rule: Callable[..., Any] | None = None
+    reference: Callable[..., Any] | None = None
+    decomposition: Callable[..., Any] | None = None
+    ufunc: np.ufunc | None = None
+    formula: Callable[..., Any] | None = None
+    cost: float | Callable[..., float] = 1.0
+    promote: Callable[..., tuple[DType, ...]] | None = None
+    can_fail: Callable[..., bool] | None = None
+    exact: bool = False
+    overwrite: Callable[..., Any] | None = None
+    user_code: bool = False
+    example: Callable[..., Any] | None = None
+    calls: dict[Any, "Call"] = attrs.field(factory=dict, init=False)  # dispatch's cache
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+
+registry: dict[str, Op] = {}
+
+
+def register(op: Op) -> Op:
+    """Make `op` known by name, which is how a `Program` written as data refers to it."""
+    if registry.setdefault(op.name, op) is not op:
+        raise ValueError(f"an op named {op.name!r} already exists; choose another name")
+    return op

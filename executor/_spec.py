@@ -1,0 +1,116 @@
+"""What is known of a value before it exists: shape, dtype and layout.
+
+Layout is settled at dispatch because NumPy's bits depend on it: every path that computes a value
+must lay it out as its `Spec` says.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+UNKNOWN = -1
+"""The length of an axis that depends on data."""
+
+
+@attrs.frozen(eq=False)
+class Spec:
+    """Made by `spec_of`, which shares instances so that caches can key on identity."""
+
+    shape: Shape
+    dtype: DType
+    strides: Shape  # in bytes; 0 on axes of length 1
+    ndim: int
+    size: int
+    nbytes: int
+    contiguous: bool
+    known: bool  # no axis is UNKNOWN
+    parts: tuple["Spec", ...] = ()  # for the tuple that an op with several results gives
+
+    def empty(self) -> Array:
+        """A new array with this layout, which must be dense."""
+        if self.contiguous:
+            return np.empty(self.shape, self.dtype)
+        return np.ndarray(self.shape, self.dtype, strides=self.strides)
+
+    @property
+    def dense(self) -> bool:
+        """Whether the elements fill a block of memory, in some order of the axes."""
+        return self.strides == dense_strides(self.shape, self.dtype.itemsize, self.axis_order)
+
+    @property
+    def axis_order(self) -> Shape:
+        """The axes longer than 1, outermost in memory first."""
+        axes = (axis for axis, length in enumerate(self.shape) if length > 1)
+        return tuple(sorted(axes, key=lambda axis: -abs(self.strides[axis])))
+
+    def __repr__(self) -> str:
+        if self.parts:
+            return repr(self.parts)
+        lengths = ", ".join("?" if n == UNKNOWN else str(n) for n in self.shape)
+        return f"{self.dtype}[{lengths}]"
+
+
+def dense_strides(shape: Shape, itemsize: int, order: Sequence[int]) -> Shape:
+    """Strides that pack `shape` with the axes in `order`, outermost first."""
+    strides = [0] * len(shape)
+    for axis in reversed(order):
+        if shape[axis] > 1:
+            strides[axis] = itemsize
+            itemsize *= shape[axis]
+    return tuple(strides)
+
+
+@lru_cache(maxsize=8192)
+def spec_of(shape: Shape, dtype: DType, strides: Shape | None = None) -> Spec:
+    """The shared `Spec` for a layout; C order if no strides are given."""
+    known = UNKNOWN not in shape
+    size = math.prod(shape) if known else 0
+    packed = dense_strides(shape, dtype.itemsize, range(len(shape)))
+    if strides is not None:
+        normal = tuple(s if n > 1 else 0 for n, s in zip(shape, strides, strict=True))
+        if size == 0 or normal == packed:
+            return spec_of(shape, dtype)
+        if normal != strides:
+            return spec_of(shape, dtype, normal)
+    return Spec(
+        shape, dtype, strides or packed, len(shape), size, size * dtype.itemsize, not strides, known
+    )
+
+
+@lru_cache(maxsize=1024)
+def spec_of_parts(parts: tuple[Spec, ...]) -> Spec:
+    size, nbytes = sum(part.size for part in parts), sum(part.nbytes for part in parts)
+    known = all(part.known for part in parts)
+    return Spec((), np.dtype(object), (), 0, size, nbytes, True, known, parts)
+
+
+def spec_like(value: Array | tuple[Array, ...]) -> Spec:
+    """The `Spec` of a value that exists."""
+    if isinstance(value, tuple):
+        return spec_of_parts(tuple(map(spec_like, value)))
+    return spec_of(value.shape, value.dtype, value.strides)
+
+
+def broadcast_strides(spec: Spec, ndim: int) -> Shape:
+    """The strides with which `spec` is read when broadcast to `ndim` axes."""
+    return (0,) * (ndim - spec.ndim) + spec.strides
+
+
+def spec_following(shape: Shape, dtype: DType, operands: Sequence[Spec]) -> Spec:
+    """The layout of an elementwise result: that of its full-size operands, if they agree."""
+    orders = {
+        operand.axis_order
+        for operand in operands
+        if operand.shape == shape and all(operand.strides[axis] for axis in operand.axis_order)
+    }
+    if len(orders) != 1:
+        return spec_of(shape, dtype)
+    return spec_of(shape, dtype, dense_strides(shape, dtype.itemsize, orders.pop()))

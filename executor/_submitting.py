@@ -1,0 +1,169 @@
+"""Getting a node into its queue: room, late errors, and who runs it. Clients run this."""
+
+from ._ambient import ambient
+from ._batches import only_reader
+from ._call import HAND_OFF_NS
+from ._clients import loop_library
+from ._failures import as_one, clear, deliver, record
+from ._node import LOCK, Node, now
+from ._queue import Queue, Ticket
+from ._runner import PATIENCE_NS, drive, kick, linger, lingering, scheduler
+from ._status import ClosedError, QueueFullError
+from ._waiting import block, suspend
+
+
+def submit(node: Node) -> None:
+    """Queue `node`, blocking while there is no room. On a synchronous executor, run it too."""
+    queue = node.queue
+    if queue.synchronous:
+        _run_at_call(node)
+        return
+    try:
+        with LOCK:
+            unusual = queue.closed or queue.line or queue.accounts or queue.reserved
+            if not unusual and queue.fits(node, 0):
+                queue.append(node, now())
+                if not _start(node):
+                    return
+        if not node.seq:
+            _admit(node)
+            with LOCK:
+                if not _start(node):
+                    return
+        drive(queue, node, PATIENCE_NS)
+    except KeyboardInterrupt:
+        with LOCK:
+            kick(queue)
+        raise
+
+
+def _start(node: Node) -> bool:
+    """See that a queued node will run. Returns True if that is cheapest on the caller."""
+    queue, call = node.queue, node.call
+    if queue.runner is not None:
+        return False
+    if call is None or call.op.user_code:
+        kick(queue)
+    elif len(queue.nodes) == 1 and (call.inline or _overwrites_cheaply(node)):
+        return True
+    elif queue not in lingering or not scheduler.ticks_left:
+        linger(queue)
+    return False
+
+
+def _overwrites_cheaply(node: Node) -> bool:
+    assert node.call is not None
+    return node.call.op.overwrite is not None and node.call.cost < HAND_OFF_NS and only_reader(node)
+
+
+def _run_at_call(node: Node) -> None:
+    queue = node.queue
+    for source in node.inputs:
+        if type(source) is Node:
+            block(source)
+    _admit(node)
+    drive(queue, node)
+    block(node)
+    if node.failure is not None and queue.on_error == "abort":
+        with LOCK:
+            deliver(node.failure, node.client)
+        raise node.failure.to_raise()
+
+
+def _admit(node: Node) -> None:
+    queue = node.queue
+    scopes = [work for work in node.work.chain() if work.queue is queue] if node.work else []
+    inside = ambient.get().node
+    from_own_node = inside is not None and inside.queue is queue and not inside.done
+    ticket = Ticket(queue, 1, node, on_loop=loop_library() is not None)
+    try:
+        while True:
+            with LOCK:
+                if queue.closed and not from_own_node:
+                    raise closed_error(queue)
+                held = next((w.ticket for w in scopes if w.ticket and w.ticket.count), None)
+                ticket.count = 0 if held or from_own_node else 1
+                goes_first = ticket.count == 0 or ticket.on_loop
+                if queue.byte_limit is not None and queue.nbytes + node.nbytes > queue.byte_limit:
+                    queue.recount_bytes()
+                if (goes_first or not queue.line or queue.line[0] is ticket) and queue.admits(
+                    ticket
+                ):
+                    _raise_if_overdue(node)
+                    if held:
+                        held.count -= 1
+                        queue.reserved -= 1
+                    queue.append(node, now())
+                    return
+                if not all(work.block for work in scopes):
+                    kick(queue)
+                    raise QueueFullError(
+                        f"executor {queue.name!r} is full; await room with `scope(reserve=n)`"
+                    )
+                if ticket not in queue.line:
+                    queue.line.insert(0 if goes_first else len(queue.line), ticket)
+                ticket.done = False
+                ticket.seq = 0 if queue.fits(node, 0) else queue.nodes[0].seq
+                queue.advance()
+            block(ticket)
+    finally:
+        withdraw(ticket)
+
+
+def _raise_if_overdue(node: Node) -> None:
+    """Raise a failure at a fixed distance from its node, so that timing cannot move the line."""
+    account = node.queue.accounts.get(node.client)
+    if account is not None and node.queue.on_error == "abort" and not node.queue.synchronous:
+        if account.grace <= 0:
+            raise as_one(clear(node.queue, node.client))
+        account.grace -= 1
+
+
+async def reserve(ticket: Ticket) -> None:
+    """Await the ticket's slots. The caller withdraws it afterwards, whatever happens."""
+    queue = ticket.queue
+    with LOCK:
+        if queue.closed:
+            raise closed_error(queue)
+        if queue.limit is not None and len(queue.nodes) + ticket.count > queue.limit:
+            ticket.seq = queue.nodes[0].seq
+        queue.line.append(ticket)
+        queue.advance()
+    await suspend(ticket)
+    if queue.closed:
+        raise closed_error(queue)
+
+
+def withdraw(ticket: Ticket) -> None:
+    """Leave the line, and give back the slots that were reserved and not used."""
+    queue = ticket.queue
+    with LOCK:
+        if ticket in queue.line:
+            queue.line.remove(ticket)
+        elif ticket.node is None and ticket.done:
+            queue.reserved -= ticket.count
+        ticket.count = 0
+        if queue.line:
+            queue.advance()
+
+
+def refuse_work(queue: Queue) -> None:
+    with LOCK:
+        queue.closed = True
+        queue.refresh()
+        for ticket in queue.line:
+            if ticket.node is None:
+                ticket.count = 0
+            ticket.fire()
+
+
+def closed_error(queue: Queue) -> ClosedError:
+    return ClosedError(f"executor {queue.name!r} is closed; submit to another")
+
+
+def mark_update(node: Node) -> None:
+    """Let the node's first input take its place if it fails, once the failure is delivered."""
+    with LOCK:
+        node.is_update = True
+        if node.done and node.failure is not None and not node.queue.synchronous:
+            record(node)

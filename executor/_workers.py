@@ -1,0 +1,90 @@
+"""Threads that run queues. The pool grows when its threads block and shrinks when they are idle.
+
+LOCK guards all of it. trio's thread cache is not used because it starts a thread for every job that
+finds none idle: a thousand executors with one quick node each would start a thousand threads.
+"""
+
+import _thread
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from ._node import LOCK
+
+_IDLE_SECONDS = 1.0
+_MAX_IDLE = 4
+
+
+class Workers:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Start with no threads, as a forked child does."""
+        self._jobs: OrderedDict[Any, Callable[[Any], None]] = OrderedDict()
+        self._idle: set[object] = set()
+        self._calls: SimpleQueue[None] = SimpleQueue()
+        self.short_handed = False  # a thread could not be started, as at exit on Python 3.12
+
+    def request(self, function: Callable[[Any], None], argument: Any) -> None:
+        """Have a thread call `function(argument)`. Asking again before it starts adds nothing."""
+        self._jobs[argument] = function
+        self._summon()
+
+    def stand_in(self) -> bool:
+        """Run one job on the calling thread, which must not hold LOCK, if no worker can."""
+        with LOCK:
+            if not (self.short_handed and self._jobs):
+                return False
+            argument, function = self._jobs.popitem(last=False)
+        function(argument)
+        return True
+
+    def _summon(self) -> None:
+        """Wake one thread. It wakes the next if jobs remain, so quick jobs share a thread."""
+        if not self._idle:
+            worker = object()
+            try:
+                # `Thread.start` gives up the GIL until the thread runs. Doing that here would
+                # let each new worker start another before any of them got to its job.
+                _thread.start_new_thread(self._launch, (worker,))
+            except RuntimeError:
+                self.short_handed = True
+                return
+            self.short_handed = False
+            self._idle.add(worker)
+        if self._calls.empty():
+            self._calls.put(None)
+
+    def _launch(self, worker: object) -> None:
+        thread = threading.Thread(None, self._serve, "eagerly worker", (worker,), daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            self._serve(worker)
+
+    def _serve(self, worker: object) -> None:
+        bored = False
+        while True:
+            with LOCK:
+                self._idle.discard(worker)
+                job = self._jobs.popitem(last=False) if self._jobs else None
+                if self._jobs:
+                    self._summon()
+                elif job is None:
+                    if bored or len(self._idle) >= _MAX_IDLE:
+                        return
+                    self._idle.add(worker)
+            bored = False
+            if job is not None:
+                job[1](job[0])
+                continue
+            try:
+                self._calls.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                bored = True
+
+
+workers = Workers()

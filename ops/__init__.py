@@ -1,0 +1,14 @@
+"""Tensors and the ops on them."""
+
+from ._tensor import Tensor as Tensor
+
+# isort: split
+from . import fft as fft
+from . import linalg as linalg
+from . import nn as nn
+from . import random as random
+from ._conversion import *  # noqa: F403
+from ._elementwise import *  # noqa: F403
+from ._products import *  # noqa: F403
+from ._reductions import *  # noqa: F403
+from ._shapes import *  # noqa: F403

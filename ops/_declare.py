@@ -1,0 +1,110 @@
+"""Short ways to declare an op of each kind. `Op` says what the options mean."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._op import Kind, Op, register
+from .._spec import DType, Shape, Spec
+from ._examples import Example, Sampler
+from ._tracing import trace
+
+# Nanoseconds for a float32 element.
+CHEAP = 0.25  # bound by memory, as addition is
+MODERATE = 2.0  # a vectorised function, as exp is
+DEAR = 8.0  # a scalar function
+
+
+def declare(name: str, kind: Kind, **options: Any) -> Op:
+    return register(Op(name, kind, **options))
+
+
+def broadcast_shape(name: str, *specs: Spec) -> Shape:
+    try:
+        return np.broadcast_shapes(*(spec.shape for spec in specs))
+    except ValueError:
+        shapes = " and ".join(str(spec.shape) for spec in specs)
+        raise ValueError(f"{name}: shapes {shapes} cannot be broadcast together") from None
+
+
+def loop_dtypes(name: str, ufunc: np.ufunc, *kinds: Any) -> tuple[DType, ...]:
+    """The dtypes of the loop that NumPy picks: the operands', then the result's."""
+    try:
+        return ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout))
+    except TypeError as error:
+        listed = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+        raise TypeError(f"{name} is not defined for {listed}") from error
+
+
+def elementwise(
+    name: str,
+    ufunc: np.ufunc,
+    cost: float = MODERATE,
+    *,
+    domain: tuple[float, float] = (-3, 3),
+    **options: Any,
+) -> Op:
+    """An op that a ufunc with one result computes. Its examples are drawn from `domain`."""
+
+    def rule(*specs: Spec) -> tuple[Shape, DType]:
+        dtypes = loop_dtypes(name, ufunc, *(spec.dtype for spec in specs))
+        return broadcast_shape(name, *specs), dtypes[-1]
+
+    def promote(*kinds: Any) -> tuple[DType, ...]:
+        return loop_dtypes(name, ufunc, *kinds)[:-1]
+
+    def example(draw: Sampler) -> Example:
+        kinds = "".join({np.dtype(types[0]).kind for types in ufunc.types} & set("biufc"))
+        dtype, shape = draw.dtype("".join(sorted(kinds))), draw.shape()
+        shapes = [shape, *(draw.broadcastable(shape) for _ in range(ufunc.nin - 1))]
+        return [draw.array(each, dtype, *domain) for each in shapes], {}
+
+    options = {"rule": rule, "promote": promote, "example": example, **options}
+    return declare(name, Kind.ELEMENTWISE, ufunc=ufunc, cost=cost, **options)
+
+
+def reduction(name: str, ufunc: np.ufunc, **options: Any) -> Op:
+    """`ufunc.reduce`, with the attributes `axis` (a sorted tuple), `keepdims` and `dtype`."""
+
+    def rule(x: Spec, *, axis: Shape, keepdims: bool, dtype: DType) -> tuple[Shape, DType]:
+        ufunc.resolve_dtypes((dtype, dtype, None), signature=(dtype, None, None), reduction=True)
+        if ufunc.identity is None and any(x.shape[index] == 0 for index in axis):
+            raise ValueError(f"{name} of shape {x.shape} over axes {axis} has no elements to take")
+        kept = ((index in axis, length) for index, length in enumerate(x.shape))
+        return tuple(1 if gone else n for gone, n in kept if keepdims or not gone), dtype
+
+    def example(draw: Sampler) -> Example:
+        x = draw.array(draw.shape(min_side=ufunc.identity is None), draw.dtype())
+        dtype = np.asarray(ufunc.reduce(np.ones(1, x.dtype))).dtype
+        return [x], {
+            "axis": draw.axes(x.shape),
+            "keepdims": draw.choice([False, True]),
+            "dtype": dtype,
+        }
+
+    options = {"rule": rule, "cost": 0.3, "example": example, **options}
+    return declare(name, Kind.REDUCTION, ufunc=ufunc, **options)
+
+
+def view(name: str, reference: Callable[..., Any], **options: Any) -> Op:
+    """An op that only changes strides. Apply it with `take_view`, so that writes pass through."""
+    return declare(name, Kind.VIEW, reference=reference, **options)
+
+
+def opaque(
+    name: str, reference: Callable[..., Any], rule: Callable[..., Any], **options: Any
+) -> Op:
+    """An op that is one NumPy call between batches."""
+    return declare(name, Kind.OPAQUE, reference=reference, rule=rule, **options)
+
+
+def composite(name: str, **options: Any) -> Callable[[Callable[..., Any]], Op]:
+    """Decorate a function of tensors to make it one op: one node, fused like the ops inside it."""
+
+    def decorate(function: Callable[..., Any]) -> Op:
+        rule = partial(trace, function)
+        return declare(name, Kind.COMPOSITE, rule=rule, decomposition=function, **options)
+
+    return decorate

@@ -1,0 +1,174 @@
+"""Dispatch: from an op and its operands to a tensor, through the interceptors if there are any."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy import ndarray
+from numpy.typing import ArrayLike
+
+from .. import ops  # for `asarray`, which applies ops itself
+from .._ambient import (
+    Ambient,
+    ambient,
+    defaults,
+    lenient_errstates,
+    numpy_errstate,
+    quiet,
+    strict_errstate,
+)
+from .._call import PART, Call, bind
+from .._clients import current_client
+from .._node import Node
+from .._op import Attrs, Op
+from .._spec import Array, Spec, spec_like, spec_of
+from .._submitting import submit
+from ._tensor import Tensor
+
+Operand: TypeAlias = Tensor | ArrayLike
+
+_SCALARS = frozenset({bool, int, float, complex})
+_MAX_CACHED_CALLS = 1024  # for each op
+_new = object.__new__
+
+
+class Interceptor(Protocol):
+    """A tape, a tracer or a parallel device. Push one with `_ambient.enter(interceptors=...)`."""
+
+    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+        """Give the op's result. Ops applied meanwhile see only the interceptors below this one.
+
+        Each operand is a Python scalar or an up-to-date tensor.
+        """
+
+
+def apply(op: Op, /, *operands: Operand, **attrs: Any) -> Tensor:
+    """Run `op` now, if that is cheaper than a hand-off and breaks no order, or else queue it."""
+    current = ambient.get()
+    if current.interceptors:
+        return _intercept(current, op, operands, attrs)  # type: ignore[no-any-return]
+    call, sources, ready = prepare(op, operands, attrs)
+    return _launch(current, call, sources, ready)
+
+
+def apply_several(op: Op, /, *operands: Operand, **attrs: Any) -> tuple[Tensor, ...]:
+    """`apply`, for an op whose rule declares several results."""
+    return apply(op, *operands, **attrs)  # type: ignore[return-value]
+
+
+def apply_binary(op: Op, left: Operand, right: Operand) -> Tensor:
+    """`apply`, with the commonest case spelt out: it halves what dispatch adds to a small op."""
+    if type(left) is Tensor and type(right) is Tensor:
+        call, current = op.calls.get((left._spec, right._spec)), ambient.get()
+        if call is not None and not current.interceptors:
+            first, second = left._source, right._source
+            if type(first) is ndarray and type(second) is ndarray:
+                return _launch(current, call, (first, second), True)
+    return apply(op, left, right)
+
+
+def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -> Any:
+    queue = current.queue or defaults.queue
+    # An op that finds the queue empty comes after all earlier nodes, and a node that another thread
+    # submits meanwhile has no order with respect to it, so no lock is needed.
+    if ready and call.inline and queue.idle:
+        errstate = numpy_errstate.get(None)
+        if errstate is None or errstate is lenient_errstates[0]:
+            try:
+                value = quiet().run(call.run, *sources)
+            except Exception:
+                pass  # it fails again as a node, and then takes the way of every late error
+            else:
+                queue.inline += 1
+                spec = call.output
+                if spec.parts:
+                    return tuple(map(Tensor, value, spec.parts))
+                tensor = _new(Tensor)  # `Tensor(value, spec)` is 0.1 us slower
+                tensor._source, tensor._spec, tensor._aliases = value, spec, None
+                return tensor
+    node = Node(queue, current_client(), current.work, tuple(sources), call.nbytes, call)
+    node.errstate = strict_errstate()
+    submit(node)
+    if call.output.parts:
+        calls = (bind(PART, (call.output,), (("index", i),)) for i in range(len(call.output.parts)))
+        return tuple([_launch(current, part, (node,), False) for part in calls])
+    return Tensor(node, call.output)
+
+
+def prepare(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[Any], bool]:
+    """The call, its operands' sources, and whether those are all values. Raises on a mistake."""
+    key: list[Any] = []
+    sources = []
+    ready, has_scalars = True, False
+    for operand in operands:
+        if type(operand) is not Tensor:
+            if type(operand) in _SCALARS:
+                key.append(type(operand))
+                sources.append(operand)
+                has_scalars = True
+                continue
+            operand = ops.asarray(operand)
+        source = operand._source
+        if type(source) is not ndarray or not operand._spec.known:
+            if type(source) is not Node or source.done:
+                source = operand._current()
+            ready = ready and type(source) is ndarray
+        key.append(operand._spec)
+        sources.append(source)
+    if attrs:
+        key += attrs.items()
+    call = op.calls.get(tuple(key))
+    if call is None:
+        try:
+            call = _bind(op, key[: len(operands)], attrs)
+        except Exception:
+            unknown = [x for x in operands if isinstance(x, Tensor) and not x._spec.known]
+            if not unknown:
+                raise
+            for tensor in unknown:  # the rule cannot do without their lengths
+                tensor.result()
+            return prepare(op, operands, attrs)
+        if len(op.calls) >= _MAX_CACHED_CALLS:
+            op.calls.clear()
+        op.calls[tuple(key)] = call
+    if has_scalars:
+        for index, source in enumerate(sources):
+            if type(source) in _SCALARS:
+                sources[index] = _scalar_array(source, call.inputs[index])
+    return call, sources, ready
+
+
+def _bind(op: Op, operands: list[Any], attrs: Attrs) -> Call:
+    """Give Python scalars, which stand in `operands` as their types, dtypes; then bind."""
+    kinds = [x.dtype if isinstance(x, Spec) else np.dtype(x) if x is bool else x for x in operands]
+    if op.promote is not None and not all(isinstance(x, Spec) for x in operands):
+        kinds = list(op.promote(*kinds))
+    specs = [
+        x if isinstance(x, Spec) else spec_of((), np.dtype(kind))
+        for x, kind in zip(operands, kinds, strict=True)
+    ]
+    return bind(op, tuple(specs), tuple(attrs.items()))
+
+
+def _scalar_array(value: complex, spec: Spec) -> Array:
+    if -65504 <= value.real <= 65504 and not value.imag:  # no float dtype overflows, and so warns
+        return np.array(value, spec.dtype)
+    return quiet().run(np.array, value, spec.dtype)
+
+
+def _intercept(current: Ambient, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+    tensors = [x if type(x) in _SCALARS else ops.asarray(x) for x in operands]
+    for tensor in tensors:
+        if isinstance(tensor, Tensor):
+            tensor._current()
+    below = Ambient(current.queue, current.work, current.interceptors[:-1], current.node)
+    token = ambient.set(below)
+    try:
+        return current.interceptors[-1].intercept(op, tensors, attrs)
+    finally:
+        ambient.reset(token)
+
+
+def constant(array: Array) -> Tensor:
+    """A tensor of an array that nothing else will write to."""
+    return Tensor(array, spec_like(array))

@@ -1,0 +1,1 @@
+"""The `eagerly` command line."""
