@@ -8,7 +8,10 @@ from . import linalg as linalg
 from . import nn as nn
 from . import random as random
 from ._conversion import *  # noqa: F403
+from ._creation import *  # noqa: F403
+from ._dtypes import *  # noqa: F403
 from ._elementwise import *  # noqa: F403
+from ._inspection import *  # noqa: F403
 from ._products import *  # noqa: F403
 from ._reductions import *  # noqa: F403
 from ._shapes import *  # noqa: F403

@@ -1,27 +1,205 @@
 """Making tensors of other things, and of other dtypes."""
 
+import sys
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from .. import ops  # for `stack`, which needs `asarray`
+from .._ambient import quiet
+from .._handle import Handle
 from .._op import Kind
-from .._spec import spec_of
-from ._declare import CHEAP, declare
-from ._dispatch import apply, constant
+from .._spec import Array, DType, Shape, Spec, spec_of
+from ._declare import CHEAP, as_shape, declare, opaque
+from ._device import DeviceLike, check_device
+from ._dispatch import Operand, apply, constant
+from ._dtypes import as_dtype
+from ._examples import Example, Sampler
 from ._tensor import Tensor
 
-__all__ = ["asarray", "astype"]
+__all__ = ["asarray", "astype", "from_dlpack"]
 
-ASTYPE = declare("astype", Kind.CAST, rule=lambda x, *, dtype: (x.shape, dtype), cost=CHEAP)
-PACK = declare("pack", Kind.CAST, rule=lambda x: spec_of(x.shape, x.dtype), cost=CHEAP)
+_MAX_DEPTH = 64  # NumPy's limit on axes
+_NESTING = (list, tuple)
+_NUMBERS = frozenset({bool, int, float, complex})
+
+
+def _any_array(draw: Sampler) -> Example:
+    return [draw.array(draw.shape(), draw.dtype())], {}
+
+
+def _astype_rule(x: Spec, *, dtype: DType) -> tuple[Shape, DType]:
+    if x.dtype.kind == "c" and dtype.kind not in "bc":
+        raise TypeError(f"a cast from {x.dtype} to {dtype} drops the imaginary part; use `real`")
+    return x.shape, dtype
+
+
+def _astype_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(), draw.dtype(), 0, 100)
+    return [x], {"dtype": draw.dtype("c" if x.dtype.kind == "c" else "biufc")}
+
+
+ASTYPE = declare("astype", Kind.CAST, rule=_astype_rule, cost=CHEAP, example=_astype_example)
+PACK = declare(
+    "pack", Kind.CAST, rule=lambda x: spec_of(x.shape, x.dtype), cost=CHEAP, example=_any_array
+)
 """A copy in C order."""
 
 
-def asarray(obj: Any, /, *, dtype: Any = None) -> Tensor:
-    if isinstance(obj, Tensor):
+def _adopt(result: Any, *, dtype: DType) -> Array:
+    """An array must have the declared dtype. Python's numbers have none, so theirs is a kind."""
+    array = _as_numpy(result)
+    if type(result) in (*_NUMBERS, *_NESTING):
+        weak = array.dtype.type().item() if array.size else False
+        if np.result_type(weak, dtype) == dtype:
+            return np.array(result, dtype, order="C")
+    return np.array(array, as_dtype(array.dtype), order="C")
+
+
+def _adopt_example(draw: Sampler) -> Example:
+    (x,), _ = _any_array(draw)
+    return [x], {"dtype": x.dtype}
+
+
+ADOPT = opaque(
+    "asarray",
+    _adopt,
+    lambda result, *, dtype: (result.shape, dtype),
+    cost=CHEAP,
+    user_code=True,  # converting what a function returned may call its methods, and wait
+    example=_adopt_example,
+)
+
+
+def asarray(
+    obj: Any,
+    /,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    copy: bool | None = None,
+    shape: int | Sequence[int] | None = None,
+) -> Tensor:
+    """A tensor of a scalar, nested sequence, array, buffer, DLPack producer or handle.
+
+    Args:
+        copy: By default a tensor is returned as it is and anything else is copied at the call.
+            With False, memory is borrowed, and must not change while an op may read it.
+        shape: Only for the handle of a function, whose result must have this shape and `dtype`.
+    """
+    if type(obj) is Tensor and dtype is device is copy is shape is None:
         return obj
-    return constant(np.array(obj, dtype, order="C"))
+    check_device(device)
+    wanted = None if dtype is None else as_dtype(dtype)
+    if isinstance(obj, Handle) and not isinstance(obj, Tensor):
+        return _from_handle(obj, shape, wanted, copy)
+    if shape is not None:
+        raise TypeError("asarray takes `shape` only with a function's handle; use `reshape`")
+    if isinstance(obj, Tensor):
+        if wanted is None or wanted == obj.dtype:
+            return apply(PACK, obj) if copy else obj
+        if copy is False:
+            raise _cannot_borrow(f"{obj.dtype} has to be converted to {wanted}")
+        return apply(ASTYPE, obj, dtype=wanted)
+    if type(obj) in _NUMBERS or isinstance(obj, _NESTING):
+        if copy is False:
+            raise _cannot_borrow(f"a Python {type(obj).__name__} has no array memory")
+        return _from_python(obj, wanted)
+    array = obj if type(obj) is np.ndarray else _as_numpy(obj, copy is False)
+    native = as_dtype(array.dtype)
+    if copy is False:
+        return _borrow(array, native if wanted is None else wanted)
+    if wanted is None:
+        return constant(array.astype(native, order="C"))
+    return constant(quiet().run(array.astype, wanted, order="C"))
 
 
-def astype(x: Tensor, dtype: Any, /) -> Tensor:
-    return apply(ASTYPE, x, dtype=np.dtype(dtype))
+def _cannot_borrow(cause: str) -> ValueError:
+    return ValueError(f"asarray cannot do without a copy: {cause}; leave out `copy=False`")
+
+
+def _borrow(array: Array, dtype: DType) -> Tensor:
+    if array.dtype != dtype:
+        raise _cannot_borrow(f"{array.dtype} has to be converted to {dtype}")
+    if not array.flags.aligned:
+        raise _cannot_borrow("the memory is not aligned")
+    view = array.view(dtype)
+    view.setflags(write=False)  # so that assignment and the engine never reuse it
+    return constant(view)
+
+
+def _refuse_masked(kind: type) -> None:
+    masked = sys.modules.get("numpy.ma")  # there is no masked array until it is imported
+    if masked is not None and issubclass(kind, masked.MaskedArray):
+        raise TypeError("a tensor cannot hold a masked array's mask; pass `array.filled(value)`")
+
+
+def _as_numpy(obj: Any, borrow: bool = False) -> Array:
+    """`obj` as a plain array, which may share its memory."""
+    _refuse_masked(type(obj))
+    if type(obj) is bytes:  # a buffer, which NumPy would take for a string
+        obj = memoryview(obj)
+    if hasattr(obj, "__dlpack__") and (borrow or not hasattr(obj, "__array__")):
+        return np.asarray(obj) if isinstance(obj, np.ndarray) else np.from_dlpack(obj)
+    return np.asarray(obj, copy=False if borrow else None)
+
+
+def _from_python(obj: Any, dtype: DType | None) -> Tensor:
+    others = _leaf_types(obj) - _NUMBERS if isinstance(obj, _NESTING) else ()
+    if Tensor in others:
+        return ops.stack([asarray(item, dtype=dtype) for item in obj])
+    for kind in others:
+        _refuse_masked(kind)
+        if kind in (str, bytes, type(None)):  # given a dtype, NumPy would make numbers of them
+            as_dtype(kind)
+    array = quiet().run(np.array, obj, dtype, order="C")
+    if array.dtype == object and not others:
+        raise OverflowError("asarray: an integer does not fit in 64 bits; pass a float dtype")
+    return constant(array.astype(as_dtype(array.dtype), copy=False))
+
+
+def _leaf_types(nest: Sequence[Any]) -> set[type]:
+    """The types within nested lists. It goes level by level, so that C does the looping."""
+    leaves: set[type] = set()
+    level = [nest]
+    for _ in range(_MAX_DEPTH):
+        kinds = set(map(type, chain.from_iterable(level)))
+        nested = {kind for kind in kinds if issubclass(kind, _NESTING)}
+        leaves |= kinds - nested
+        if not nested:
+            break
+        level = [item for item in chain.from_iterable(level) if type(item) in nested]
+    return leaves
+
+
+def _from_handle(handle: Handle[Any], shape: Any, dtype: DType | None, copy: bool | None) -> Tensor:
+    if shape is None or dtype is None:
+        raise TypeError("asarray needs the `shape` and `dtype` that the handle's result will have")
+    if copy is False:
+        raise _cannot_borrow("a function's result may be in use elsewhere")
+    result = Tensor(handle._current(), spec_of(as_shape(shape), dtype))
+    return apply(ADOPT, result, dtype=dtype)
+
+
+def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
+    """A tensor of a DLPack producer's data, which is copied at the call unless `copy` is False."""
+    if not isinstance(x, Tensor):
+        _refuse_masked(type(x))
+        x = np.from_dlpack(x, device=None if device is None else "cpu")
+    try:
+        return asarray(x, device=device, copy=copy is not False)
+    except ValueError as error:
+        check_device(device)
+        raise BufferError(str(error)) from None
+
+
+def astype(
+    x: Operand, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceLike = None
+) -> Tensor:
+    """`x` converted to `dtype`. With `copy=False` it is `x` itself, if that has the dtype."""
+    check_device(device)
+    x, dtype = asarray(x), as_dtype(dtype)
+    return apply(ASTYPE, x, dtype=dtype) if copy or dtype != x.dtype else x

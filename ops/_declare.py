@@ -1,6 +1,7 @@
 """Short ways to declare an op of each kind. `Op` says what the options mean."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,17 @@ DEAR = 8.0  # a scalar function
 
 def declare(name: str, kind: Kind, **options: Any) -> Op:
     return register(Op(name, kind, **options))
+
+
+def as_shape(shape: int | Sequence[int]) -> Shape:
+    """A length or several, as a tuple of Python ints."""
+    lengths: Any = shape
+    if type(shape) is not tuple and not (np.iterable(shape) and getattr(shape, "ndim", 1)):
+        lengths = (shape,)
+    result = tuple(map(operator.index, lengths))
+    if result and min(result) < 0:
+        raise ValueError(f"shape {result} has a negative length")
+    return result
 
 
 def broadcast_shape(name: str, *specs: Spec) -> Shape:
@@ -44,20 +56,21 @@ def elementwise(
     cost: float = MODERATE,
     *,
     domain: tuple[float, float] = (-3, 3),
+    kinds: str = "biufc",
     **options: Any,
 ) -> Op:
-    """An op that a ufunc with one result computes. Its examples are drawn from `domain`."""
+    """An op that a ufunc with one result computes. Examples keep to `domain` and `kinds`."""
 
     def rule(*specs: Spec) -> tuple[Shape, DType]:
         dtypes = loop_dtypes(name, ufunc, *(spec.dtype for spec in specs))
         return broadcast_shape(name, *specs), dtypes[-1]
 
-    def promote(*kinds: Any) -> tuple[DType, ...]:
-        return loop_dtypes(name, ufunc, *kinds)[:-1]
+    def promote(*given: Any) -> tuple[DType, ...]:
+        return loop_dtypes(name, ufunc, *given)[:-1]
 
     def example(draw: Sampler) -> Example:
-        kinds = "".join({np.dtype(types[0]).kind for types in ufunc.types} & set("biufc"))
-        dtype, shape = draw.dtype("".join(sorted(kinds))), draw.shape()
+        looped = {np.dtype(types[0]).kind for types in ufunc.types} & set(kinds)
+        dtype, shape = draw.dtype("".join(sorted(looped))), draw.shape()
         shapes = [shape, *(draw.broadcastable(shape) for _ in range(ufunc.nin - 1))]
         return [draw.array(each, dtype, *domain) for each in shapes], {}
 

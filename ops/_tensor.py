@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .. import ops
 from .._handle import Handle
 from .._node import Node
 from .._spec import Array, DType, Shape, Spec, spec_like
+from ._device import CPU, Device, DeviceLike, check_device
 
 if TYPE_CHECKING:
     from ._aliasing import Aliases
@@ -77,18 +79,56 @@ class Tensor(Handle[Array]):
     def size(self) -> int:
         return self._spec.size if self._spec.known else self.result().size
 
-    def __add__(self, other: "Operand", /) -> "Tensor":
-        return _dispatch.apply_binary(_elementwise.ADD, self, other)
+    @property
+    def device(self) -> Device:
+        return CPU
 
-    def __sub__(self, other: "Operand", /) -> "Tensor":
-        return _dispatch.apply_binary(_elementwise.SUBTRACT, self, other)
+    def to_device(self, device: DeviceLike, /, *, stream: Any = None) -> "Tensor":
+        """This tensor on `device`."""
+        check_device(device)
+        if stream is not None:
+            raise ValueError(f"{CPU} has no streams; executors order the work")
+        return self
 
-    def __mul__(self, other: "Operand", /) -> "Tensor":
-        return _dispatch.apply_binary(_elementwise.MULTIPLY, self, other)
+    @property
+    def T(self) -> "Tensor":
+        """A view with the axes reversed."""
+        return ops.permute_dims(self, tuple(reversed(range(self.ndim))))
 
-    def __matmul__(self, other: "Operand", /) -> "Tensor":
-        return _dispatch.apply_binary(_products.MATMUL, self, other)
+    @property
+    def mT(self) -> "Tensor":
+        """A view with the last two axes swapped."""
+        return ops.matrix_transpose(self)
+
+    def __getitem__(self, key: Any, /) -> "Tensor":
+        return ops._indexing.getitem(self, key)
+
+    def __setitem__(self, key: Any, value: "Operand", /) -> None:
+        ops._indexing.setitem(self, key, value)
+
+    __hash__ = object.__hash__  # by identity, as for any handle, although `==` is elementwise
+
+    if TYPE_CHECKING:  # `_operators` defines these
+
+        def __add__(self, other: Operand, /) -> "Tensor": ...
+        def __eq__(self, other: object, /) -> "Tensor": ...  # type: ignore[override]
+        def __ne__(self, other: object, /) -> "Tensor": ...  # type: ignore[override]
+        def __neg__(self, /) -> "Tensor": ...
+
+        __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = __add__
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __add__
+        __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __add__
+        __rpow__ = __rmatmul__ = __ipow__ = __imatmul__ = __add__
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __add__
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = __add__
+        __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __add__
+        __pos__ = __abs__ = __invert__ = __neg__
+
+        def __divmod__(self, other: Operand, /) -> tuple["Tensor", "Tensor"]: ...
+
+        __rdivmod__ = __divmod__
 
 
 # Tensors are made by ops and have ops as methods. These come last to close that circle.
-from . import _aliasing, _dispatch, _elementwise, _products  # noqa: E402
+from . import _aliasing, _operators  # noqa: E402, F401

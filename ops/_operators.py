@@ -1,0 +1,144 @@
+"""Python's operators on tensors. Importing this module puts them on `Tensor`."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .._op import Op
+from .._spec import Spec
+from . import _elementwise as ew
+from ._aliasing import View, update
+from ._dispatch import apply, apply_binary, prepare
+from ._products import MATMUL, matmul
+from ._tensor import Tensor
+
+Binary: TypeAlias = Callable[[Any, Any], Any]
+
+_COMMON = frozenset({Tensor, bool, int, float, complex, np.ndarray, list, tuple})
+
+
+def _is_foreign(other: object) -> bool:
+    """Whether to leave the operation to `other`, which Python then asks."""
+    kind = type(other)
+    if getattr(kind, "__array_ufunc__", True) is None:  # NumPy's way for a type to opt out
+        return True
+    if isinstance(other, int | float | complex | list | tuple | range | memoryview):
+        return False
+    return isinstance(other, str) or not hasattr(kind, "__array__")
+
+
+def _direct(op: Op) -> Binary:
+    """The method for a plain op. It skips the public function, which saves a call on each use."""
+
+    def method(self: Tensor, other: Any, /) -> Any:
+        if type(other) not in _COMMON and _is_foreign(other):
+            return NotImplemented
+        return apply_binary(op, self, other)
+
+    return method
+
+
+def _forward(function: Binary) -> Binary:
+    def method(self: Tensor, other: Any, /) -> Any:
+        if type(other) not in _COMMON and _is_foreign(other):
+            return NotImplemented
+        return function(self, other)
+
+    return method
+
+
+def _reflected(function: Binary) -> Binary:
+    return _forward(lambda self, other: function(other, self))
+
+
+def _in_place(function: Binary, op: Op | None) -> Binary:
+    def assign(self: Tensor, other: Any) -> Tensor:
+        if op is not None and type(self._aliases) is not View:
+            other = ew.as_operand(other)
+            if _keeps_spec(op, self._spec, other._spec if type(other) is Tensor else type(other)):
+                update(self, op, other)
+                return self
+        store(function.__name__, function(self, other), self)
+        return self
+
+    return _forward(assign)
+
+
+@lru_cache(maxsize=1024)
+def _keeps_spec(op: Op, target: Spec, other: Spec | type) -> bool:
+    """Whether the result can simply take the target's place."""
+    if not target.known or (isinstance(other, Spec) and not other.known):
+        return False
+    operand = Tensor(None, other) if isinstance(other, Spec) else other()
+    output = prepare(op, (Tensor(None, target), operand), {})[0].output
+    return (output.dtype, output.shape, output.strides) == (
+        target.dtype,
+        target.shape,
+        target.strides,
+    )
+
+
+def store(name: str, result: Tensor, target: Tensor) -> None:
+    """Assign an op's result to `target`, by NumPy's rules for `out=`."""
+    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+        raise TypeError(f"{name} gives {result.dtype}, which cannot be stored in {target.dtype}")
+    known = result._spec.known and target._spec.known
+    if result.ndim > target.ndim or (known and name == "matmul" and result.shape != target.shape):
+        raise ValueError(f"{name} gives {result._spec}, which does not fit in {target._spec}")
+    target[...] = result
+
+
+def _unary(op: Op) -> Callable[[Tensor], Tensor]:
+    def method(self: Tensor, /) -> Tensor:
+        return apply(op, self)
+
+    return method
+
+
+def _divmod(x1: Any, x2: Any) -> tuple[Tensor, Tensor]:
+    return ew.floor_divide(x1, x2), ew.remainder(x1, x2)
+
+
+def _define(name: str, method: Callable[..., Any]) -> None:
+    method.__name__, method.__qualname__ = f"__{name}__", f"Tensor.__{name}__"
+    setattr(Tensor, method.__name__, method)
+
+
+# With no op, the function chooses one from its operands.
+_ARITHMETIC: dict[str, tuple[Binary, Op | None]] = {
+    "add": (ew.add, ew.ADD),
+    "sub": (ew.subtract, ew.SUBTRACT),
+    "mul": (ew.multiply, ew.MULTIPLY),
+    "truediv": (ew.divide, ew.DIVIDE),
+    "floordiv": (ew.floor_divide, None),
+    "mod": (ew.remainder, ew.REMAINDER),
+    "pow": (ew.pow, None),
+    "matmul": (matmul, MATMUL),
+    "and": (ew.bitwise_and, ew.BITWISE_AND),
+    "or": (ew.bitwise_or, ew.BITWISE_OR),
+    "xor": (ew.bitwise_xor, ew.BITWISE_XOR),
+    "lshift": (ew.bitwise_left_shift, ew.BITWISE_LEFT_SHIFT),
+    "rshift": (ew.bitwise_right_shift, ew.BITWISE_RIGHT_SHIFT),
+}
+_COMPARISONS = {
+    "eq": ew.equal,
+    "ne": ew.not_equal,
+    "lt": ew.less,
+    "le": ew.less_equal,
+    "gt": ew.greater,
+    "ge": ew.greater_equal,
+}
+_UNARY = {"abs": ew.ABS, "invert": ew.BITWISE_INVERT, "neg": ew.NEGATIVE, "pos": ew.POSITIVE}
+
+for _name, (_function, _op) in _ARITHMETIC.items():
+    _define(_name, _forward(_function) if _op is None else _direct(_op))
+    _define(f"r{_name}", _reflected(_function))
+    _define(f"i{_name}", _in_place(_function, _op))
+for _name, _function in _COMPARISONS.items():
+    _define(_name, _forward(_function))
+for _name, _op in _UNARY.items():
+    _define(_name, _unary(_op))
+_define("divmod", _forward(_divmod))
+_define("rdivmod", _reflected(_divmod))
