@@ -5,14 +5,18 @@ write through it is turned into a write to the base, and after any write it is t
 """
 
 import weakref
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import attrs
 
-from .._node import Node
-from .._op import Op
+from .. import ops
+from .._ambient import ambient, defaults, quiet, strict_errstate
+from .._call import HAND_OFF_NS
+from .._node import Node, count_references
+from .._op import Attrs, Op
 from .._submitting import mark_update
-from ._dispatch import apply
+from ._dispatch import apply, prepare
 from ._tensor import Tensor
 
 Step: TypeAlias = tuple[str, tuple[tuple[str, Any], ...]]
@@ -93,28 +97,61 @@ def locate(tensor: Tensor) -> tuple[Tensor, tuple[Step, ...]]:
     return view.base, tuple((link.op.name, tuple(link.settings.items())) for link in view.chain())
 
 
+def detached(operand: Tensor, base: Tensor) -> Tensor:
+    """`operand`, copied if it is a view of `base`: its hold would make a write copy all of that."""
+    view = operand._aliases
+    return _copy(operand) if type(view) is View and view.base is base else operand
+
+
+def _copy(x: Tensor) -> Tensor:
+    return ops.astype(x, x.dtype)
+
+
 def update(base: Tensor, op: Op, /, *operands: Any, **settings: Any) -> None:
     """Point `base` at `op(base, *operands)`, which must have its shape, dtype and layout.
 
     If that fails, `base` raises when read until the failure is delivered, and then has its old value.
     """
-    if type(base._aliases) is Views:
-        # First, because a view's hold on the buffer would stop it from being written in place.
-        keep = {id(operand) for operand in operands}
-        _expire(base._aliases, keep)
-    result = apply(op, base, *operands, **settings)
-    if type(result._source) is Node:
-        mark_update(result._source)
-    base._become(result)
-    if type(base._aliases) is Views:
-        _expire(base._aliases, set())
+    if not (base._spec.contiguous or base._spec.dense):
+        base._become(_copy(base))  # so that the old value, which may come back, has the new layout
+    _expire(base)  # first, because a view's hold on the buffer stops it from being written in place
+    if op.overwrite is None or not _overwrite_now(base, op, operands, settings):
+        result = apply(op, base, *operands, **settings)
+        if type(result._source) is Node:
+            mark_update(result._source)
+        if base._spec.known and not result._spec.known:
+            result._spec = base._spec  # only an operand's length depends on data
+        base._become(result)
+    _expire(base)  # an operand may have been taken again
 
 
-def _expire(views: Views, keep: set[int]) -> None:
-    references, views.references = views.references, []
-    for reference in references:
-        view = reference()
-        if id(view) in keep:
-            views.references.append(reference)
-        elif view is not None:
-            view._source = STALE
+def _overwrite_now(base: Tensor, op: Op, operands: Sequence[Any], settings: Attrs) -> bool:
+    """Write in place on the caller, if nobody could tell. Dispatch cannot: `base` holds the buffer."""
+    current = ambient.get()
+    queue = current.queue or defaults.queue
+    if current.interceptors or not queue.idle or strict_errstate() is not None:
+        return False
+    call, sources, ready = prepare(op, (base, *operands), settings)
+    if not ready or (call.cost >= HAND_OFF_NS and not queue.synchronous):
+        return False
+    if count_references(sources[:1])[0] > 2:  # those from `sources` and from `base`
+        return False
+    if sources[0].base is not None or not sources[0].flags.writeable:
+        return False
+    assert op.overwrite is not None
+    try:
+        quiet().run(op.overwrite, *sources, **settings)
+    except Exception:
+        return False  # it fails again as a node, and then takes the way of every late error
+    queue.inline += 1
+    return True
+
+
+def _expire(base: Tensor) -> None:
+    views = base._aliases
+    if type(views) is Views and views.references:
+        references, views.references = views.references, []
+        for reference in references:
+            view = reference()
+            if view is not None:
+                view._source = STALE

@@ -1,13 +1,194 @@
-"""Ops that rearrange axes."""
+"""Views: ops that give other strides on the same elements."""
 
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import SupportsIndex
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from .._call import stand_in
+from .._spec import Array, Shape, Spec
 from ._aliasing import take_view
-from ._conversion import asarray
+from ._axes import Ints, int_tuple, one_axis, sorted_axes
+from ._conversion import PACK, asarray
 from ._declare import view
+from ._dispatch import Operand, apply
+from ._examples import Example, Sampler
+from ._keys import REVERSED, WHOLE, Entry, Key, along, view_key
+from ._tensor import Tensor
 
-__all__ = ["permute_dims"]
+__all__ = [
+    "broadcast_arrays",
+    "broadcast_shapes",
+    "broadcast_to",
+    "expand_dims",
+    "flip",
+    "matrix_transpose",
+    "moveaxis",
+    "permute_dims",
+    "reshape",
+    "squeeze",
+    "unstack",
+]
 
-PERMUTE_DIMS = view("permute_dims", lambda x, *, axes: x.transpose(axes))
+
+def _slice_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(), draw.dtype())
+    slices: list[Entry] = [WHOLE, REVERSED, (1, None, None), (None, -1, 2)]
+    key = [draw.choice([*slices, 0, -1] if length else slices) for length in x.shape]
+    return [x], {"key": (*draw.choice([(), (None,)]), *key)}
 
 
-def permute_dims(x, /, axes):
-    return take_view(PERMUTE_DIMS, asarray(x), axes=tuple(axes))
+def _permute_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(), draw.dtype())
+    return [x], {"axes": tuple(draw.rng.permutation(x.ndim).tolist())}
+
+
+def _reshape_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(), draw.dtype())
+    at = draw.choice(range(x.ndim + 1))  # adding an axis is possible in every layout
+    return [x], {"shape": (*x.shape[:at], 1, *x.shape[at:])}
+
+
+def _broadcast_example(draw: Sampler) -> Example:
+    shape = draw.shape()
+    return [draw.array(draw.broadcastable(shape), draw.dtype())], {"shape": (2, *shape)}
+
+
+def _broadcast(x: Array, *, shape: Shape) -> Array:
+    try:
+        return np.broadcast_to(x, shape)
+    except ValueError:
+        raise ValueError(f"broadcast_to: shape {x.shape} cannot be broadcast to {shape}") from None
+
+
+SLICE = view("slice", lambda x, *, key: x[view_key(key)], example=_slice_example)
+PERMUTE_DIMS = view("permute_dims", lambda x, *, axes: x.transpose(axes), example=_permute_example)
+RESHAPE = view(
+    "reshape", lambda x, *, shape: x.reshape(shape, copy=False), example=_reshape_example
+)
+BROADCAST_TO = view("broadcast_to", _broadcast, example=_broadcast_example)
+
+
+def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
+    """The same elements, in C order, in another shape. One length may be -1, to be worked out.
+
+    The result is a view where the layout allows. `copy=True` always copies, and `copy=False` raises
+    `ValueError` rather than copy.
+    """
+    x, shape = asarray(x), int_tuple(shape)
+    if not copy and not x._spec.known and x.ndim > 1:
+        x.result()  # whether there is a view depends on the lengths
+        x._current()
+    if copy or not (x._spec.contiguous or _has_view(x._spec, shape)):
+        if copy is False:
+            raise ValueError(f"reshape: this layout of {x.shape} needs a copy to become {shape}")
+        x = apply(PACK, x)
+    return take_view(RESHAPE, x, shape=shape)
+
+
+@lru_cache(maxsize=1024)
+def _has_view(x: Spec, shape: Shape) -> bool:
+    if -1 not in shape and math.prod(shape) != x.size:
+        raise ValueError(f"cannot reshape array of size {x.size} into shape {shape}")
+    try:
+        stand_in(x).reshape(shape, copy=False)
+    except ValueError:
+        return False
+    return True
+
+
+def permute_dims(x: Operand, /, axes: Sequence[SupportsIndex]) -> Tensor:
+    """A view whose axis `i` is axis `axes[i]` of `x`."""
+    x = asarray(x)
+    return take_view(PERMUTE_DIMS, x, axes=_permutation(int_tuple(axes), x.ndim))
+
+
+@lru_cache(maxsize=1024)
+def _permutation(axes: Shape, ndim: int) -> Shape:
+    if len(axes) != ndim:
+        raise ValueError(f"permute_dims: {axes} is not a permutation of {ndim} axes")
+    return normalize_axis_tuple(axes, ndim, "permute_dims")
+
+
+def matrix_transpose(x: Operand, /) -> Tensor:
+    """A view with the last two axes swapped."""
+    x = asarray(x)
+    ndim = x.ndim
+    if ndim < 2:
+        raise ValueError(f"matrix_transpose needs at least two axes, not {ndim}")
+    return take_view(PERMUTE_DIMS, x, axes=(*range(ndim - 2), ndim - 1, ndim - 2))
+
+
+def moveaxis(x: Operand, source: Ints, destination: Ints, /) -> Tensor:
+    """A view with the axes `source` at `destination`, and the others in their order."""
+    x = asarray(x)
+    axes = _moved(int_tuple(source), int_tuple(destination), x.ndim)
+    return take_view(PERMUTE_DIMS, x, axes=axes)
+
+
+@lru_cache(maxsize=1024)
+def _moved(source: Shape, destination: Shape, ndim: int) -> Shape:
+    if len(source) != len(destination):
+        raise ValueError(f"moveaxis: {source} and {destination} must name equally many axes")
+    source, destination = (normalize_axis_tuple(a, ndim, "moveaxis") for a in (source, destination))
+    moved = dict(zip(destination, source, strict=True))
+    others = (axis for axis in range(ndim) if axis not in source)
+    return tuple(moved[axis] if axis in moved else next(others) for axis in range(ndim))
+
+
+@lru_cache(maxsize=1024)
+def _at_axes(axes: Shape, entry: Entry) -> Key:
+    return tuple(entry if axis in axes else WHOLE for axis in range(max(axes, default=-1) + 1))
+
+
+def expand_dims(x: Operand, /, axis: Ints = 0) -> Tensor:
+    """A view with new axes of length 1, at the positions `axis` of the result."""
+    x, axes = asarray(x), int_tuple(axis)
+    axes = sorted_axes("expand_dims", axes, x.ndim + len(axes))
+    return take_view(SLICE, x, key=_at_axes(axes, None))
+
+
+def squeeze(x: Operand, /, axis: Ints | None = None) -> Tensor:
+    """A view without the given axes, which must have length 1; by default, without all such."""
+    x = asarray(x)
+    shape = x.shape
+    if axis is None:
+        axis = [index for index, length in enumerate(shape) if length == 1]
+    axes = sorted_axes("squeeze", axis, len(shape))
+    for index in axes:
+        if shape[index] != 1:
+            raise ValueError(f"squeeze: axis {index} of shape {shape} does not have length 1")
+    return take_view(SLICE, x, key=_at_axes(axes, 0))
+
+
+def flip(x: Operand, /, *, axis: Ints | None = None) -> Tensor:
+    """A view with the elements in reverse order along `axis`; by default, along every axis."""
+    x = asarray(x)
+    return take_view(SLICE, x, key=_at_axes(sorted_axes("flip", axis, x.ndim), REVERSED))
+
+
+def unstack(x: Operand, /, *, axis: SupportsIndex = 0) -> tuple[Tensor, ...]:
+    """A view for each position along `axis`."""
+    x = asarray(x)
+    axis = one_axis("unstack", axis, x.ndim)
+    return tuple([take_view(SLICE, x, key=along(axis, index)) for index in range(x.shape[axis])])
+
+
+def broadcast_to(x: Operand, /, shape: Ints) -> Tensor:
+    """A read-only view of `x`, repeated to fill `shape`."""
+    return take_view(BROADCAST_TO, asarray(x), read_only=True, shape=int_tuple(shape))
+
+
+def broadcast_shapes(*shapes: Ints) -> Shape:
+    """The shape that arrays of `shapes` have when broadcast together."""
+    return np.broadcast_shapes(*map(int_tuple, shapes))
+
+
+def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
+    """The arrays with one common shape. Those that had another become read-only views."""
+    tensors = [asarray(array) for array in arrays]
+    shape = np.broadcast_shapes(*[x.shape for x in tensors])
+    return tuple([x if x.shape == shape else broadcast_to(x, shape) for x in tensors])

@@ -1,0 +1,323 @@
+"""Ops that copy elements into a new arrangement: joining, repeating, rolling and padding."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, SupportsIndex, get_args
+
+import numpy as np
+
+from .. import ops
+from .._op import Op
+from .._spec import UNKNOWN, Array, DType, Shape, Spec
+from ._aliasing import take_view
+from ._axes import Ints, int_tuple, one_axis, with_length
+from ._conversion import PACK, asarray
+from ._declare import CHEAP, composite, opaque
+from ._dispatch import Operand, apply
+from ._examples import Example, Sampler
+from ._keys import along
+from ._shapes import SLICE, broadcast_to, expand_dims, reshape
+from ._tensor import Tensor
+
+__all__ = ["concat", "diff", "meshgrid", "pad", "repeat", "roll", "stack", "tile", "tril", "triu"]
+
+
+def _concat_rule(*arrays: Spec, axis: int) -> tuple[Shape, DType]:
+    first = arrays[0]
+    for x in arrays:
+        if x.ndim != first.ndim or with_length(x.shape, axis, first.shape[axis]) != first.shape:
+            raise ValueError(
+                f"concat: shapes {first.shape} and {x.shape} may differ only along axis {axis}"
+            )
+    length = sum(x.shape[axis] for x in arrays)
+    return with_length(first.shape, axis, length), np.result_type(*{x.dtype for x in arrays})
+
+
+def _join_example(draw: Sampler) -> Example:
+    shape, dtype = draw.shape(min_dims=1), draw.dtype()
+    arrays = [draw.array(shape, dtype) for _ in range(draw.choice([1, 2, 3]))]
+    return arrays, {"axis": draw.axis(shape)}
+
+
+CONCAT = opaque(
+    "concat",
+    lambda *arrays, axis: np.concatenate(arrays, axis),
+    _concat_rule,
+    cost=CHEAP,
+    example=_join_example,
+)
+
+
+def _tensors(name: str, arrays: Iterable[Operand]) -> list[Tensor]:
+    tensors = list(map(asarray, arrays))
+    if not tensors:
+        raise ValueError(f"{name} needs at least one array")
+    return tensors
+
+
+def concat(arrays: Sequence[Operand], /, *, axis: SupportsIndex | None = 0) -> Tensor:
+    """Join arrays along an axis that they have; with `axis=None`, flatten them first."""
+    tensors = _tensors("concat", arrays)
+    if axis is None:
+        tensors, axis = [reshape(x, -1) for x in tensors], 0
+    return apply(CONCAT, *tensors, axis=one_axis("concat", axis, tensors[0].ndim))
+
+
+@composite("stack", reference=lambda *arrays, axis: np.stack(arrays, axis), example=_join_example)
+def STACK(*arrays: Tensor, axis: int) -> Tensor:
+    for x in arrays:
+        if x.shape != arrays[0].shape:
+            raise ValueError(f"stack: shapes {arrays[0].shape} and {x.shape} must be the same")
+    return apply(CONCAT, *[expand_dims(x, axis) for x in arrays], axis=axis)
+
+
+def stack(arrays: Sequence[Operand], /, *, axis: SupportsIndex = 0) -> Tensor:
+    """Join arrays of one shape along a new axis."""
+    tensors = _tensors("stack", arrays)
+    return apply(STACK, *tensors, axis=one_axis("stack", axis, tensors[0].ndim + 1))
+
+
+def _span(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
+    return take_view(SLICE, x, key=along(axis, (start, stop, None)))
+
+
+def _roll_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(min_dims=1), draw.dtype())
+    axis = draw.choice([None, draw.axes(x.shape) or (0,)])
+    return [x], {"shift": tuple(draw.choice(range(-6, 7)) for _ in axis or (0,)), "axis": axis}
+
+
+@composite("roll", reference=np.roll, example=_roll_example)
+def ROLL(x: Tensor, *, shift: Shape, axis: Shape | None) -> Tensor:
+    rolled = reshape(x, -1) if axis is None else x if axis else apply(PACK, x)
+    for step, index in zip(shift, (0,) if axis is None else axis, strict=True):
+        cut = -step % max(rolled.shape[index], 1)
+        halves = _span(rolled, index, cut, None), _span(rolled, index, None, cut)
+        rolled = apply(CONCAT, *halves, axis=index)
+    return reshape(rolled, x.shape) if axis is None else rolled
+
+
+def roll(x: Operand, /, shift: Ints, *, axis: Ints | None = None) -> Tensor:
+    """Move elements `shift` places along `axis`, wrapping round; with no axis, as if flattened."""
+    x, shifts = asarray(x), int_tuple(shift)
+    if axis is None:
+        return apply(ROLL, x, shift=(sum(shifts),), axis=None)
+    axes = tuple([one_axis("roll", index, x.ndim) for index in int_tuple(axis)])
+    if len(shifts) == 1:
+        shifts *= len(axes)
+    elif len(axes) == 1:
+        shifts = (sum(shifts),)
+    elif len(shifts) != len(axes):
+        raise ValueError(f"roll: shifts {shifts} do not pair up with axes {axes}")
+    return apply(ROLL, x, shift=shifts, axis=axes)
+
+
+def _tile_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(), draw.dtype())
+    return [x], {"reps": tuple(draw.choice([1, 2, 3]) for _ in range(draw.choice([1, 2, 3])))}
+
+
+@composite("tile", reference=np.tile, example=_tile_example)
+def TILE(x: Tensor, *, reps: Shape) -> Tensor:
+    if min(reps, default=0) < 0:
+        raise ValueError(f"tile: repetitions {reps} must not be negative")
+    ndim = max(x.ndim, len(reps))
+    counts, lengths = ((1,) * (ndim - len(each)) + each for each in (reps, x.shape))
+    pairs = list(zip(counts, lengths, strict=True))
+    spaced = reshape(x, [n for length in lengths for n in (1, length)])
+    copies = apply(PACK, broadcast_to(spaced, [n for pair in pairs for n in pair]))
+    return reshape(copies, [count * length for count, length in pairs])
+
+
+def tile(x: Operand, repetitions: Ints, /) -> Tensor:
+    """Copies of `x` side by side, `repetitions[i]` of them along axis `i`, aligned at the end."""
+    return apply(TILE, asarray(x), reps=int_tuple(repetitions))
+
+
+def _repeat(x: Array, *counts: Array, count: int | None, axis: int) -> Array:
+    return x.repeat(counts[0].astype(np.intp, copy=False) if count is None else count, axis)
+
+
+def _repeat_rule(x: Spec, *counts: Spec, count: int | None, axis: int) -> tuple[Shape, DType]:
+    if count is not None:
+        if count < 0:
+            raise ValueError(f"repeat: the count {count} must not be negative")
+        return with_length(x.shape, axis, x.shape[axis] * count), x.dtype
+    if counts[0].dtype.kind not in "biu":
+        raise TypeError(f"repeat: counts must be integers, not {counts[0].dtype}")
+    if counts[0].shape not in ((), (1,), (x.shape[axis],)):
+        raise ValueError(
+            f"repeat: counts of shape {counts[0].shape} do not fit axis {axis} of shape {x.shape}"
+        )
+    return with_length(x.shape, axis, UNKNOWN), x.dtype
+
+
+def _repeat_cost(x: Spec, *counts: Spec, count: int | None, axis: int) -> float:
+    return np.inf if count is None else 2.0 * x.size * count  # only the counts know how much
+
+
+def _repeat_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(min_dims=1), draw.dtype())
+    axis, count = draw.axis(x.shape), draw.choice([None, 1, 2, 3])
+    counts = [draw.rng.integers(0, 4, x.shape[axis])] if count is None else []
+    return [x, *counts], {"count": count, "axis": axis}
+
+
+REPEAT = opaque("repeat", _repeat, _repeat_rule, cost=_repeat_cost, example=_repeat_example)
+"""Takes either the attribute `count` or, if that is None, an operand of counts."""
+
+
+def repeat(x: Operand, repeats: Operand, /, *, axis: SupportsIndex | None = None) -> Tensor:
+    """Each element `repeats` times along `axis`; with no axis, of the flattened `x`.
+
+    `repeats` is an integer, or an array with one for each element, and then the length of the
+    result depends on data.
+    """
+    x = asarray(x)
+    if axis is None:
+        x, axis = x if x.ndim == 1 else reshape(x, -1), 0
+    axis = one_axis("repeat", axis, x.ndim)
+    if isinstance(repeats, int | np.integer):
+        return apply(REPEAT, x, count=int(repeats), axis=axis)
+    return apply(REPEAT, x, repeats, count=None, axis=axis)
+
+
+PadMode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+Widths = tuple[tuple[int, int], ...]
+
+
+def _pad(x: Array, fill: Array, *, widths: Widths, mode: PadMode) -> Array:
+    if not x.ndim:
+        return x.copy()
+    if mode == "constant":
+        return np.pad(x, widths, constant_values=fill.astype(x.dtype))
+    return np.pad(x, widths, mode)
+
+
+def _pad_rule(x: Spec, fill: Spec, *, widths: Widths, mode: PadMode) -> tuple[Shape, DType]:
+    if mode not in get_args(PadMode):
+        raise ValueError(f"pad: mode must be one of {', '.join(get_args(PadMode))}, not {mode!r}")
+    if fill.ndim or (fill.dtype.kind == "c" and x.dtype.kind != "c"):
+        raise ValueError(f"pad: constant_values must be a scalar that fits {x.dtype}, not {fill}")
+    for length, pair in zip(x.shape, widths, strict=True):
+        if min(pair) < 0:
+            raise ValueError(f"pad: widths {widths} must not be negative")
+        if mode != "constant" and not length and any(pair):
+            raise ValueError(f"pad: mode {mode!r} cannot extend an empty axis of shape {x.shape}")
+    return tuple(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)), x.dtype
+
+
+def _pad_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(min_side=1), draw.dtype())
+    widths = tuple((draw.choice(range(4)), draw.choice(range(4))) for _ in x.shape)
+    return [x, draw.array((), x.dtype)], {"widths": widths, "mode": draw.choice(get_args(PadMode))}
+
+
+PAD = opaque("pad", _pad, _pad_rule, cost=0.5, promote=lambda x, _: (x, x), example=_pad_example)
+
+
+def pad(
+    x: Operand,
+    /,
+    pad_width: Ints | Sequence[Ints],
+    mode: PadMode = "constant",
+    *,
+    constant_values: Operand = 0,
+) -> Tensor:
+    """Extend each axis, as `numpy.pad` does.
+
+    `pad_width` is one width, one `(before, after)` pair, or a pair for each axis. The mode
+    `"constant"` fills with the scalar `constant_values`; the others continue the elements.
+    """
+    x, given = asarray(x), np.asarray(pad_width)
+    if given.size and given.dtype.kind not in "iu":
+        raise TypeError(f"pad: widths must be integers, not {pad_width}")
+    try:
+        pairs = np.broadcast_to(given, (x.ndim, 2)).tolist()
+    except ValueError:
+        raise ValueError(f"pad: widths {pad_width} do not fit {x.ndim} axes") from None
+    return apply(PAD, x, constant_values, widths=tuple(map(tuple, pairs)), mode=mode)
+
+
+def _triangle(name: str, reference: Any, lower: bool) -> Op:
+    def example(draw: Sampler) -> Example:
+        return [draw.array(draw.shape(min_dims=2), draw.dtype())], {"k": draw.choice(range(-2, 3))}
+
+    @composite(name, reference=reference, example=example)
+    def op(x: Tensor, *, k: int) -> Tensor:
+        if x.ndim < 2:
+            raise ValueError(f"{name} needs at least two axes, not shape {x.shape}")
+        height, width = x.shape[-2:]
+        k = min(max(k, -height), width)
+        small = np.min_scalar_type(-height - width - 1)  # narrow integers compare faster
+        diagonal = np.arange(k, height + k, dtype=small)[:, None]
+        compare = ops.less_equal if lower else ops.greater_equal
+        return ops.where(compare(np.arange(width, dtype=small), diagonal), x, np.zeros((), x.dtype))
+
+    return op
+
+
+TRIL = _triangle("tril", np.tril, lower=True)
+TRIU = _triangle("triu", np.triu, lower=False)
+
+
+def tril(x: Operand, /, *, k: SupportsIndex = 0) -> Tensor:
+    """Each matrix with zeros above its `k`-th diagonal; positive `k` is above the main one."""
+    return apply(TRIL, asarray(x), k=operator.index(k))
+
+
+def triu(x: Operand, /, *, k: SupportsIndex = 0) -> Tensor:
+    """Each matrix with zeros below its `k`-th diagonal; positive `k` is above the main one."""
+    return apply(TRIU, asarray(x), k=operator.index(k))
+
+
+def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
+    """For each vector, its coordinate at every point of their grid.
+
+    With `"ij"` vector `i` runs along axis `i`; `"xy"` swaps the first two axes.
+    """
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid: indexing must be 'xy' or 'ij', not {indexing!r}")
+    vectors, axes = list(map(asarray, arrays)), list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shape = [vectors[axis].size for axis in axes]
+    ones = (1,) * len(axes)
+    return tuple(
+        apply(PACK, broadcast_to(reshape(vector, with_length(ones, axis, vector.size)), shape))
+        for vector, axis in zip(vectors, axes, strict=True)
+    )
+
+
+def _diff_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(min_dims=1), draw.dtype())
+    return [x], {"n": draw.choice([1, 2]), "axis": draw.axis(x.shape)}
+
+
+@composite("diff", reference=np.diff, example=_diff_example)
+def DIFF(x: Tensor, *, n: int, axis: int) -> Tensor:
+    if n < 0:
+        raise ValueError(f"diff: the order {n} must not be negative")
+    difference = ops.not_equal if x.dtype.kind == "b" else ops.subtract
+    for _ in range(min(n, x.shape[axis])):
+        x = difference(_span(x, axis, 1, None), _span(x, axis, None, -1))
+    return x if n and x.size else apply(PACK, x)
+
+
+def diff(
+    x: Operand,
+    /,
+    *,
+    axis: SupportsIndex = -1,
+    n: SupportsIndex = 1,
+    prepend: Operand | None = None,
+    append: Operand | None = None,
+) -> Tensor:
+    """The `n`-th forward difference along `axis`, after joining `prepend` and `append` to `x`."""
+    x = asarray(x)
+    axis = one_axis("diff", axis, x.ndim)
+    parts = [asarray(part) for part in (prepend, x, append) if part is not None]
+    if len(parts) > 1:
+        parts = [p if p.ndim else broadcast_to(p, with_length(x.shape, axis, 1)) for p in parts]
+        x = apply(CONCAT, *parts, axis=axis)
+    return apply(DIFF, x, n=operator.index(n), axis=axis)

@@ -1,0 +1,315 @@
+"""Reading and writing with keys: `x[key]`, `x[key] = value`, `take` and `scatter_add`."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from .._call import stand_in
+from .._op import registry
+from .._spec import UNKNOWN, Array, DType, Shape, Spec, spec_following
+from ._aliasing import Step, View, detached, locate, take_view, update
+from ._axes import one_axis, with_length
+from ._conversion import asarray
+from ._declare import CHEAP, composite, opaque
+from ._dispatch import Operand, apply
+from ._examples import Example, Sampler
+from ._keys import (
+    ARRAY,
+    ELLIPSIS,
+    WHOLE,
+    Entry,
+    Key,
+    along,
+    check_bounds,
+    numpy_key,
+    selected_shape,
+)
+from ._shapes import SLICE, reshape
+from ._tensor import Tensor
+
+__all__ = ["scatter_add", "take", "take_along_axis"]
+
+_SCALARS = (bool, int, float, complex)
+_PICK_NS = 3.0  # for each element of an index array
+
+
+def _parse(key: Any) -> tuple[Key, list[Any]]:
+    """What stood between the brackets, as a `Key` and its index operands."""
+    entries: list[Entry] = []
+    indices = []
+    for item in key if isinstance(key, tuple) else (key,):
+        if type(item) is int or item is None:
+            entries.append(item)
+        elif type(item) is slice:
+            entries.append((_bound(item.start), _bound(item.stop), _bound(item.step)))
+        elif item is ...:
+            if ELLIPSIS in entries:
+                raise IndexError("an index can only have a single ellipsis ('...')")
+            entries.append(ELLIPSIS)
+        elif hasattr(item, "__index__") and not isinstance(item, Tensor | np.ndarray | bool):
+            entries.append(operator.index(item))
+        elif isinstance(item, str | bytes | float | complex):
+            raise IndexError(f"{item!r} is no index: use integers, slices, None, ... or arrays")
+        else:
+            entries.append(ARRAY)
+            indices.append(_index_tensor(item))
+    return tuple(entries), indices
+
+
+def _bound(value: SupportsIndex | None) -> int | None:
+    return None if value is None else operator.index(value)
+
+
+def _index_tensor(index: Any) -> Tensor:
+    tensor = asarray(index)
+    if isinstance(index, list | tuple | range) and not tensor.size:
+        return asarray(np.empty(tensor.shape, np.intp))  # an empty list has no dtype of its own
+    return tensor
+
+
+def _integers_as_operands(x: Tensor, key: Key, indices: list[Any]) -> tuple[Key, list[Any]]:
+    """Move a key of integers into the operands, so that a loop over elements binds its op once."""
+    for entry in key:
+        if type(entry) is not int:
+            return key, indices
+    integers: list[Any] = list(key)
+    if x._spec.known:
+        for axis, length in enumerate(x._spec.shape[: len(key)]):
+            check_bounds(integers[axis], axis, length)
+    return (ARRAY,) * len(key), integers
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    """`x[key]`. As in NumPy it is a view, unless the key has arrays or names a single element."""
+    key, indices = _parse(key)
+    if len(key) == x._spec.ndim:
+        key, indices = _integers_as_operands(x, key, indices)
+    if indices or not (key or x._spec.ndim):
+        return apply(TAKE, x, *indices, key=key)
+    return take_view(SLICE, x, key=key)
+
+
+def setitem(x: Tensor, key: Any, value: Operand) -> None:
+    """`x[key] = value`."""
+    key, indices = _parse(key)
+    base, path = locate(x)
+    if type(value) is Tensor:
+        if _is_slice(value, x, key):
+            return  # the end of `x[key] += y`, which has already written through the view
+        value = detached(value, base)
+    elif type(value) not in _SCALARS:
+        value = asarray(value, dtype=x.dtype if isinstance(value, list | tuple) else None)
+    indices = [detached(index, base) for index in indices]
+    key, indices = _integers_as_operands(x, key, indices)
+    update(base, ASSIGN, value, *indices, path=path, key=key)
+
+
+def _is_slice(value: Tensor, x: Tensor, key: Key) -> bool:
+    view = value._aliases
+    return (
+        type(view) is View
+        and view.op is SLICE
+        and view.settings["key"] == key
+        and (view.base is x if view.parent is None else view.parent is x._aliases)
+    )
+
+
+def _selection_cost(x: Spec, shape: Shape, indices: Sequence[Spec]) -> float:
+    size = x.size if UNKNOWN in shape else math.prod(shape)
+    picks = math.prod(index.size for index in indices)
+    return CHEAP * size * x.dtype.itemsize / 2 + _PICK_NS * min(picks, size) * len(indices)
+
+
+def _take(x: Array, *indices: Array, key: Key) -> Any:
+    # `np.take` is faster than brackets and gives C order, but copies all of a strided operand.
+    one_array = len(indices) == 1 and indices[0].ndim and indices[0].dtype.kind == "i"
+    if one_array and x.flags.c_contiguous and x.size and key == along(len(key) - 1, ARRAY):
+        return x.take(indices[0], len(key) - 1)
+    return x[numpy_key(key, indices)]
+
+
+def _draw_selection(draw: Sampler, kinds: str = "biufc") -> tuple[Array, Array, int]:
+    x = draw.array(draw.shape(min_dims=1, min_side=1), draw.dtype(kinds))
+    axis = draw.axis(x.shape)
+    length = x.shape[axis]
+    return x, draw.rng.integers(-length, length, length + 1), axis
+
+
+def _take_example(draw: Sampler) -> Example:
+    x, indices, axis = _draw_selection(draw)
+    if draw.rng.random() < 0.25:
+        indices = draw.array((x.shape[axis],), np.dtype(bool))
+    return [x, indices], {"key": along(axis, ARRAY)}
+
+
+TAKE = opaque(
+    "take",
+    _take,
+    lambda x, *indices, key: (selected_shape(x.shape, key, indices), x.dtype),
+    cost=lambda x, *indices, key: _selection_cost(
+        x, selected_shape(x.shape, key, indices), indices
+    ),
+    example=_take_example,
+)
+"""A copy of `x[key]`."""
+
+
+def _follow(array: Array, path: tuple[Step, ...]) -> Array:
+    for name, settings in path:
+        reference = registry[name].reference
+        assert reference is not None
+        array = reference(array, **dict(settings))
+    return array
+
+
+def _overwrite(x: Array, value: Array, *indices: Array, path: tuple[Step, ...], key: Key) -> Array:
+    _follow(x, path)[numpy_key(key, indices)] = value
+    return x
+
+
+def _assign(x: Array, value: Array, *indices: Array, path: tuple[Step, ...], key: Key) -> Array:
+    replaces_all = not path and key in ((ELLIPSIS,), (WHOLE,))
+    result = np.empty_like(x) if replaces_all else x.copy("K")
+    return _overwrite(result, value, *indices, path=path, key=key)
+
+
+def _check_fits(name: str, value: Shape, target: Shape) -> None:
+    pairs = zip(reversed(value), reversed(target), strict=False)
+    if len(value) > len(target) or any(n not in (1, m) and m != UNKNOWN for n, m in pairs):
+        shown = str(target).replace(str(UNKNOWN), "?")
+        raise ValueError(f"{name}: a value of shape {value} cannot be broadcast to shape {shown}")
+
+
+def _assign_rule(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], key: Key) -> Spec:
+    if value.dtype.kind == "c" and x.dtype.kind not in "cb":
+        raise TypeError(f"assign: {value.dtype} values do not fit {x.dtype}; take `real` first")
+    shape = _follow(stand_in(x), path).shape
+    target, given = selected_shape(shape, key, indices), value.shape
+    one_element = not target and ELLIPSIS not in key
+    one_mask = key == (ARRAY,) and indices[0].dtype.kind == "b" and indices[0].shape == shape
+    while len(given) > len(target) and given[0] == 1 and not (one_element or one_mask):
+        given = given[1:]
+    _check_fits("assign", given, target)
+    return spec_following(x.shape, x.dtype, [x])
+
+
+def _assign_cost(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], key: Key) -> float:
+    return _selection_cost(
+        x, selected_shape(_follow(stand_in(x), path).shape, key, indices), indices
+    )
+
+
+def _assign_example(draw: Sampler) -> Example:
+    x, indices, axis = _draw_selection(draw)
+    indices = np.unique(indices % x.shape[axis])
+    value = draw.array(draw.broadcastable(with_length(x.shape, axis, indices.size)), x.dtype)
+    path = draw.choice([(), (("slice", (("key", ((None, None, -1),)),)),)])
+    return [x, value, indices], {"path": path, "key": along(axis, ARRAY)}
+
+
+ASSIGN = opaque(
+    "assign",
+    _assign,
+    _assign_rule,
+    overwrite=_overwrite,
+    promote=lambda x, value, *indices: (x, x, *indices),
+    cost=_assign_cost,
+    example=_assign_example,
+)
+"""`x`, with `value` written to `[key]` of the view that `path` leads to."""
+
+
+def _scatter_add(x: Array, values: Array, *indices: Array, key: Key) -> Array:
+    result = x.copy()
+    np.add.at(result, numpy_key(key, indices), values.astype(x.dtype, copy=False))
+    return result
+
+
+def _scatter_rule(x: Spec, values: Spec, *indices: Spec, key: Key) -> tuple[Shape, DType]:
+    if not np.can_cast(values.dtype, x.dtype, "same_kind"):
+        raise TypeError(f"scatter_add: {values.dtype} values cannot be added into {x.dtype}")
+    _check_fits("scatter_add", values.shape, selected_shape(x.shape, key, indices))
+    return x.shape, x.dtype
+
+
+def _scatter_cost(x: Spec, values: Spec, *indices: Spec, key: Key) -> float:
+    return x.nbytes / 8 + 10 * _selection_cost(x, selected_shape(x.shape, key, indices), indices)
+
+
+def _scatter_example(draw: Sampler) -> Example:
+    x, indices, axis = _draw_selection(draw, "iufc")
+    values = draw.array(draw.broadcastable(with_length(x.shape, axis, indices.size)), x.dtype)
+    return [x, values, indices], {"key": along(axis, ARRAY)}
+
+
+def _weak(dtype: DType, kind: Any) -> DType:
+    return np.result_type(dtype, kind() if isinstance(kind, type) else kind)
+
+
+SCATTER_ADD = opaque(
+    "scatter_add",
+    _scatter_add,
+    _scatter_rule,
+    promote=lambda x, values, *indices: (x, _weak(x, values), *indices),
+    cost=_scatter_cost,
+    example=_scatter_example,
+)
+"""`x`, with `values` added at `[key]`, as often as an element is named. The adjoint of `TAKE`."""
+
+
+def _integers(name: str, indices: Operand) -> Tensor:
+    tensor = _index_tensor(indices)
+    if tensor.dtype.kind not in "iu":
+        raise TypeError(f"{name}: indices must be integers, not {tensor.dtype}")
+    return tensor
+
+
+def take(x: Operand, indices: Operand, /, *, axis: SupportsIndex | None = None) -> Tensor:
+    """The elements at `indices` along `axis`; with no axis, of the flattened `x`.
+
+    Negative indices count from the end. One that is out of range is a late `IndexError`.
+    """
+    x = asarray(x)
+    if axis is None:
+        x, axis = x if x.ndim == 1 else reshape(x, -1), 0
+    key = along(one_axis("take", axis, x.ndim), ARRAY)
+    return apply(TAKE, x, _integers("take", indices), key=key)
+
+
+def scatter_add(
+    x: Operand, indices: Operand, values: Operand, /, *, axis: SupportsIndex = 0
+) -> Tensor:
+    """A copy of `x` with `values` added at `indices` along `axis`. Repeated indices accumulate.
+
+    `values` is broadcast to the shape of `take(x, indices, axis=axis)`.
+    """
+    x = asarray(x)
+    key = along(one_axis("scatter_add", axis, x.ndim), ARRAY)
+    return apply(SCATTER_ADD, x, values, _integers("scatter_add", indices), key=key)
+
+
+def _along_axis_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(min_dims=1, min_side=1), draw.dtype())
+    axis = draw.axis(x.shape)
+    return [x, draw.rng.integers(-x.shape[axis], x.shape[axis], x.shape)], {"axis": axis}
+
+
+@composite("take_along_axis", reference=np.take_along_axis, example=_along_axis_example)
+def TAKE_ALONG_AXIS(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    if indices.ndim != x.ndim:
+        raise ValueError(
+            f"take_along_axis: shapes {x.shape} and {indices.shape} must have equally many axes"
+        )
+    grid: list[Any] = list(np.indices(with_length(x.shape, axis, 1), sparse=True))
+    grid[axis] = indices
+    return apply(TAKE, x, *grid, key=(ARRAY,) * x.ndim)
+
+
+def take_along_axis(x: Operand, indices: Operand, /, *, axis: SupportsIndex = -1) -> Tensor:
+    """From each line of `x` along `axis`, the elements that the same line of `indices` names."""
+    x = asarray(x)
+    axis = one_axis("take_along_axis", axis, x.ndim)
+    return apply(TAKE_ALONG_AXIS, x, _integers("take_along_axis", indices), axis=axis)

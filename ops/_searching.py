@@ -1,0 +1,242 @@
+"""Finding and counting elements, and sets of them."""
+
+import math
+from typing import Any, Literal, NamedTuple, SupportsIndex
+
+import numpy as np
+
+from .._op import Op
+from .._spec import UNKNOWN, Array, DType, Shape, Spec
+from ._axes import Ints, one_axis, reduced_shape, sorted_axes
+from ._conversion import asarray
+from ._declare import CHEAP, opaque
+from ._dispatch import Operand, apply, apply_several
+from ._examples import Example, Sampler
+from ._tensor import Tensor
+
+__all__ = [
+    "argmax",
+    "argmin",
+    "count_nonzero",
+    "isin",
+    "nonzero",
+    "searchsorted",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+]
+
+_INDEX = np.dtype(np.intp)
+
+
+def _extreme(name: str, method: Any) -> Op:
+    def rule(x: Spec, *, axis: int | None, keepdims: bool) -> tuple[Shape, DType]:
+        axes = range(x.ndim) if axis is None else (axis,)
+        if any(x.shape[index] == 0 for index in axes):
+            raise ValueError(f"{name} of shape {x.shape} with axis={axis} has no elements to take")
+        return reduced_shape(x.shape, axes, keepdims), _INDEX
+
+    def example(draw: Sampler) -> Example:
+        x = draw.array(draw.shape(min_dims=1, min_side=1), draw.dtype())
+        axis = draw.choice([None, draw.axis(x.shape)])
+        return [x], {"axis": axis, "keepdims": draw.choice([False, True])}
+
+    return opaque(name, method, rule, cost=0.5, example=example)
+
+
+ARGMAX = _extreme("argmax", np.ndarray.argmax)
+ARGMIN = _extreme("argmin", np.ndarray.argmin)
+
+
+def _find(op: Op, x: Tensor, axis: SupportsIndex | None, keepdims: bool) -> Tensor:
+    axis = None if axis is None else one_axis(op.name, axis, x.ndim)
+    return apply(op, x, axis=axis, keepdims=bool(keepdims))
+
+
+def argmax(x: Operand, /, *, axis: SupportsIndex | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first greatest element along `axis`; with no axis, in the flattened `x`."""
+    return _find(ARGMAX, asarray(x), axis, keepdims)
+
+
+def argmin(x: Operand, /, *, axis: SupportsIndex | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first least element along `axis`; with no axis, in the flattened `x`."""
+    return _find(ARGMIN, asarray(x), axis, keepdims)
+
+
+def _count_nonzero(x: Array, *, axis: Shape, keepdims: bool) -> Any:
+    everything = len(axis) == x.ndim and not keepdims  # NumPy has a much faster loop for that
+    return np.count_nonzero(x, None if everything else axis, keepdims=keepdims)
+
+
+def _count_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(), draw.dtype())
+    return [x], {"axis": draw.axes(x.shape), "keepdims": draw.choice([False, True])}
+
+
+COUNT_NONZERO = opaque(
+    "count_nonzero",
+    _count_nonzero,
+    lambda x, *, axis, keepdims: (reduced_shape(x.shape, axis, keepdims), _INDEX),
+    example=_count_example,
+)
+
+
+def count_nonzero(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+    """How many elements over `axis`, or over all axes, are nonzero."""
+    x = asarray(x)
+    axes = sorted_axes("count_nonzero", axis, x.ndim)
+    return apply(COUNT_NONZERO, x, axis=axes, keepdims=bool(keepdims))
+
+
+def _nonzero_rule(x: Spec) -> list[tuple[Shape, DType]]:
+    if not x.ndim:
+        raise ValueError("nonzero needs at least one axis")
+    return [((UNKNOWN,), _INDEX)] * x.ndim
+
+
+NONZERO = opaque(
+    "nonzero",
+    np.ndarray.nonzero,
+    _nonzero_rule,
+    cost=lambda x: 4.0 * x.size,
+    example=lambda draw: ([draw.array(draw.shape(min_dims=1), draw.dtype())], {}),
+)
+
+
+def nonzero(x: Operand, /) -> tuple[Tensor, ...]:
+    """For each axis, the indices of the nonzero elements, in C order."""
+    return apply_several(NONZERO, x)
+
+
+def _promote_scalars(*kinds: Any) -> tuple[DType, ...]:
+    """A Python float takes a float array's dtype. An int stays wide, since it is only compared."""
+    arrays = [kind for kind in kinds[:2] if isinstance(kind, np.dtype) and kind.kind in "fc"]
+    return tuple(np.result_type(*arrays, k()) if isinstance(k, type) else k for k in kinds)
+
+
+def _searchsorted(x1: Array, x2: Array, *sorter: Array, side: Literal["left", "right"]) -> Any:
+    return x1.searchsorted(x2, side, sorter[0].astype(_INDEX, copy=False) if sorter else None)
+
+
+def _searchsorted_rule(x1: Spec, x2: Spec, *sorter: Spec, side: str) -> tuple[Shape, DType]:
+    if side not in ("left", "right"):
+        raise ValueError(f"searchsorted: side must be 'left' or 'right', not {side!r}")
+    if x1.ndim != 1:
+        raise ValueError(f"searchsorted searches a vector, not shape {x1.shape}")
+    if sorter and (sorter[0].shape != x1.shape or sorter[0].dtype.kind not in "iu"):
+        raise ValueError(f"searchsorted: sorter must be {x1.size} integers, not {sorter[0]}")
+    return x2.shape, _INDEX
+
+
+def _searchsorted_cost(x1: Spec, x2: Spec, *sorter: Spec, side: str) -> float:
+    return 5 * x2.size * math.log2(x1.size + 2) + CHEAP * x1.size * (x1.dtype != x2.dtype)
+
+
+def _searchsorted_example(draw: Sampler) -> Example:
+    x1 = np.sort(draw.array(draw.shape(1, 1), draw.dtype("iuf")))
+    return [x1, draw.array(draw.shape(), x1.dtype)], {"side": draw.choice(["left", "right"])}
+
+
+SEARCHSORTED = opaque(
+    "searchsorted",
+    _searchsorted,
+    _searchsorted_rule,
+    cost=_searchsorted_cost,
+    promote=_promote_scalars,
+    example=_searchsorted_example,
+)
+
+
+def searchsorted(
+    x1: Operand,
+    x2: Operand,
+    /,
+    *,
+    side: Literal["left", "right"] = "left",
+    sorter: Operand | None = None,
+) -> Tensor:
+    """Where each element of `x2` would go in the ascending vector `x1`, on `side` of its equals.
+
+    If `x1` is not in order, `sorter` gives the indices that sort it.
+    """
+    return apply(SEARCHSORTED, x1, x2, *(() if sorter is None else (sorter,)), side=side)
+
+
+def _isin_example(draw: Sampler) -> Example:
+    x1 = draw.array(draw.shape(), draw.dtype())
+    x2 = np.append(draw.array(draw.shape(), x1.dtype), x1.ravel()[::3])
+    return [x1, x2], {"invert": draw.choice([False, True])}
+
+
+ISIN = opaque(
+    "isin",
+    np.isin,
+    lambda x1, x2, *, invert: (x1.shape, np.dtype(bool)),
+    cost=lambda x1, x2, *, invert: 50.0 * (x1.size + x2.size),
+    promote=_promote_scalars,
+    example=_isin_example,
+)
+
+
+def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
+    """Whether each element of `x1` equals some element of `x2`; with `invert`, whether none."""
+    return apply(ISIN, x1, x2, invert=bool(invert))
+
+
+def _unique(x: Array, *, indices: bool, inverse: bool, counts: bool) -> Any:
+    found = np.unique(x, indices, inverse, counts, equal_nan=False)  # type: ignore[call-overload]
+    return found if indices or inverse or counts else (found,)
+
+
+def _unique_rule(x: Spec, *, indices: bool, inverse: bool, counts: bool) -> list[Any]:
+    each = ((UNKNOWN,), _INDEX)
+    extras = [each] * indices + [(x.shape, _INDEX)] * inverse + [each] * counts
+    return [((UNKNOWN,), x.dtype), *extras]
+
+
+def _unique_example(draw: Sampler) -> Example:
+    settings = {name: draw.choice([False, True]) for name in ("indices", "inverse", "counts")}
+    return [draw.array(draw.shape(), draw.dtype())], settings
+
+
+UNIQUE = opaque(
+    "unique", _unique, _unique_rule, cost=lambda x, **_: 50.0 * x.size, example=_unique_example
+)
+
+
+class UniqueAll(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCounts(NamedTuple):
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverse(NamedTuple):
+    values: Tensor
+    inverse_indices: Tensor
+
+
+def unique_values(x: Operand, /) -> Tensor:
+    """The distinct elements, in ascending order. Each NaN is distinct; 0.0 and -0.0 are not."""
+    return apply_several(UNIQUE, x, indices=False, inverse=False, counts=False)[0]
+
+
+def unique_counts(x: Operand, /) -> UniqueCounts:
+    """`unique_values`, and how often each occurs."""
+    return UniqueCounts(*apply_several(UNIQUE, x, indices=False, inverse=False, counts=True))
+
+
+def unique_inverse(x: Operand, /) -> UniqueInverse:
+    """`unique_values`, and for each element of `x` its index among them."""
+    return UniqueInverse(*apply_several(UNIQUE, x, indices=False, inverse=True, counts=False))
+
+
+def unique_all(x: Operand, /) -> UniqueAll:
+    """`unique_values`, where each first occurs in the flattened `x`, the inverse and the counts."""
+    return UniqueAll(*apply_several(UNIQUE, x, indices=True, inverse=True, counts=True))
