@@ -110,7 +110,7 @@ def _copy(x: Tensor) -> Tensor:
 def update(base: Tensor, op: Op, /, *operands: Any, **settings: Any) -> None:
     """Point `base` at `op(base, *operands)`, which must have its shape, dtype and layout.
 
-    If that fails, `base` raises when read until the failure is delivered, and then has its old value.
+    If that fails, reading `base` raises until the failure is delivered, then gives the old value.
     """
     if not (base._spec.contiguous or base._spec.dense):
         base._become(_copy(base))  # so that the old value, which may come back, has the new layout
@@ -126,7 +126,7 @@ def update(base: Tensor, op: Op, /, *operands: Any, **settings: Any) -> None:
 
 
 def _overwrite_now(base: Tensor, op: Op, operands: Sequence[Any], settings: Attrs) -> bool:
-    """Write in place on the caller, if nobody could tell. Dispatch cannot: `base` holds the buffer."""
+    """Write in place on the caller, if nobody could tell. Dispatch sees `base` as a reader."""
     current = ambient.get()
     queue = current.queue or defaults.queue
     if current.interceptors or not queue.idle or strict_errstate() is not None:

@@ -232,7 +232,7 @@ def cumulative_sum(
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
 ) -> Tensor:
-    """The running sum along `axis`, which a vector need not give; from 0 if `include_initial`."""
+    """The running sum along `axis` (optional for a vector); from 0 if `include_initial`."""
     return _accumulate(CUMULATIVE_SUM, asarray(x), axis, dtype, include_initial)
 
 
@@ -244,5 +244,5 @@ def cumulative_prod(
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
 ) -> Tensor:
-    """The running product along `axis`, which a vector need not give; from 1 if `include_initial`."""
+    """The running product along `axis` (optional for a vector); from 1 if `include_initial`."""
     return _accumulate(CUMULATIVE_PROD, asarray(x), axis, dtype, include_initial)
