@@ -1,0 +1,69 @@
+"""What every test shares: gates, a seeded Hypothesis, and a check for leftovers."""
+
+import threading
+
+import hypothesis
+import pytest
+
+import eagerly as eg
+from eagerly import _cancelling, _failures
+from eagerly._node import LOCK
+from eagerly._waiting import block, deadline_of
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+PATIENCE = 30
+"""Seconds after which a wait counts as a hang."""
+
+
+class Gate:
+    """A running node that holds up its executor until `open` is called."""
+
+    def __init__(self, executor):
+        self._opened, started = threading.Event(), threading.Event()
+
+        def gate():
+            started.set()
+            self._opened.wait()
+
+        self.handle = executor.submit(gate)
+        assert started.wait(PATIENCE)
+
+    def open(self):
+        self._opened.set()
+
+
+@pytest.fixture
+def gate(no_leftovers):
+    """`gate(executor)` shuts a gate on it, by default on the current one. Teardown opens it."""
+    gates = []
+
+    def shut(executor=None):
+        gates.append(Gate(executor or eg.current_executor()))
+        return gates[-1]
+
+    yield shut
+    for each in gates:
+        each.open()
+
+
+@pytest.fixture(autouse=True)
+def no_leftovers():
+    """Fail a test that leaves work which cannot finish, or a failure that nobody has seen."""
+    yield
+    try:
+        for node in _cancelling.queued_nodes():
+            block(node, deadline_of(PATIENCE))
+    finally:
+        _cancelling.cancel(_cancelling.queued_nodes())
+        with LOCK:
+            unseen = [failure for failure in _failures._open if not failure.seen]
+            _failures.forget_all()
+    assert not [f"{failure.where}: {failure.exception!r}" for failure in unseen]
