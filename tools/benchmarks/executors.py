@@ -129,7 +129,7 @@ def start(settings: Settings) -> Iterator[Case]:
         return float(subprocess.check_output([sys.executable, "-c", code]))
 
     contenders = {
-        OURS: partial(python, "eagerly", "eagerly.tanh(eagerly.asarray(0.5))"),
+        OURS: partial(python, "eagerly", "eagerly.tanh(eagerly.asarray(0.5)).numpy()"),
         "numpy and trio": partial(python, "numpy, trio", "numpy.tanh(numpy.asarray(0.5))"),
     }
     targets = [Target(["numpy and trio"], 1 / 1.3)]
