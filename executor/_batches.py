@@ -1,12 +1,13 @@
 """Choosing a batch from the head of a queue, and computing it. The queue's runner runs this."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from . import cpu
 from ._ambient import quiet
-from ._failures import Failure
+from ._failures import Failure, logger
 from ._node import Event, Node, count_references, resolve
 from ._op import MAPS, Kind
 from ._program import Instruction, Program
@@ -17,6 +18,7 @@ from ._queue import Queue
 _CUT_FOR_WAITER_NS = 300_000
 _CUT_NS = 100e6
 _CUT_ELEMENTWISE_NS = 2e9
+_MAX_NODES = 1024  # bounds the size of a cached plan
 
 
 def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
@@ -29,7 +31,7 @@ def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
         return batch, cost
     barrier = queue.barriers[0][0] if queue.barriers else None
     awaited = head is until or bool(head.waiters)
-    for node in nodes:
+    for node in islice(nodes, _MAX_NODES - 1):
         call = node.call
         if call is None or not call.batchable or node.errstate or node.failure:
             break
@@ -68,14 +70,15 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
         program, inputs = _program_of(batch)
         try:
             values, on_engine = quiet().run(cpu.run, program, inputs, threads)
-        except MemoryError:
-            pass  # going node by node finds the one to blame
+        except Exception as error:  # going node by node finds the one to blame
+            if not isinstance(error, MemoryError):
+                logger.exception("a batch could not be run as one")
         else:
             for slot, value in zip(program.outputs, values, strict=True):
                 batch[slot].value = value
             _finish(queue, batch[-1], len(batch), on_engine)
             return
-    node, on_engine = batch[0], False
+    node, on_engine = batch[0], 0
     try:
         node.value, on_engine = quiet().run(_compute_alone, node, threads)
     except BaseException as error:
@@ -88,13 +91,11 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
     _finish(queue, node, 1, on_engine)
 
 
-def _finish(queue: Queue, last: Node, count: int, on_engine: bool) -> None:
+def _finish(queue: Queue, last: Node, count: int, on_engine: int) -> None:
     queue.finished = queue.started = last.seq
     queue.batches += 1
-    if on_engine:
-        queue.engine += count
-    else:
-        queue.plain += count
+    queue.engine += on_engine
+    queue.plain += count - on_engine
 
 
 def _program_of(batch: list[Node]) -> tuple[Program, list[Any]]:
@@ -104,7 +105,8 @@ def _program_of(batch: list[Node]) -> tuple[Program, list[Any]]:
     inputs, specs = list[Any](), []
     instructions: list[Instruction] = []
     for node in batch:
-        call, slots = node.call, []
+        call = node.call
+        slots: list[int] = []
         assert call is not None
         for source in node.inputs:
             slot = slot_of.get(id(source))
@@ -121,14 +123,14 @@ def _program_of(batch: list[Node]) -> tuple[Program, list[Any]]:
     return Program(tuple(specs), tuple(instructions), outputs), inputs
 
 
-def _compute_alone(node: Node, threads: int) -> tuple[Any, bool]:
+def _compute_alone(node: Node, threads: int) -> tuple[Any, int]:
     call = node.call
     assert call is not None
     if node.errstate is not None:
         with np.errstate(**node.errstate):
-            return call.run(*node.inputs), False
+            return call.run(*node.inputs), 0
     if call.op.overwrite is not None and only_reader(node):
-        return call.op.overwrite(*node.inputs, **call.attrs), False
+        return call.op.overwrite(*node.inputs, **call.attrs), 0
     return cpu.run_call(call, node.inputs, threads)
 
 

@@ -121,6 +121,7 @@ def stand_in(spec: Spec) -> Array:
     return as_strided(np.empty(1, np.dtype([])), spec.shape, spec.strides, writeable=False)
 
 
+@lru_cache(maxsize=4096)
 def view_offset(call: Call) -> int:
     """How many bytes into its operand a view starts."""
     base = stand_in(call.inputs[0])

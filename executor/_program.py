@@ -36,6 +36,24 @@ class Program(NamedTuple):
         uses = {slot: at for at, (_, slots) in enumerate(self.instructions) for slot in slots}
         return uses | dict.fromkeys(self.outputs, len(self.instructions))
 
+    def extract(
+        self, members: Sequence[int], outputs: Sequence[int]
+    ) -> tuple["Program", list[int]]:
+        """Some instructions as a program of their own, and the slots that feed its inputs."""
+        moved: dict[int, int] = {}
+        feeds: list[int] = []
+        instructions: list[Instruction] = []
+        for at in members:
+            call, slots = self.instructions[at]
+            for slot in slots:
+                if slot not in moved:
+                    moved[slot] = ~len(feeds)
+                    feeds.append(slot)
+            moved[at] = len(instructions)
+            instructions.append((call, tuple([moved[slot] for slot in slots])))
+        inputs = tuple(map(self.spec, feeds))
+        return Program(inputs, tuple(instructions), tuple([moved[at] for at in outputs])), feeds
+
     def interpret(self, inputs: Sequence[Any]) -> list[Any]:
         """The plain path: one NumPy call for each instruction, freeing values as they die."""
         values, last_uses = self.slots(inputs), self.last_uses()

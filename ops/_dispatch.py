@@ -67,7 +67,7 @@ def apply_binary(op: Op, left: Operand, right: Operand) -> Tensor:
     return apply(op, left, right)
 
 
-def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -> Any:
+def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -> Tensor:
     queue = current.queue or defaults.queue
     # An op that finds the queue empty comes after all earlier nodes, and a node that another thread
     # submits meanwhile has no order with respect to it, so no lock is needed.
@@ -82,7 +82,7 @@ def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -
                 queue.inline += 1
                 spec = call.output
                 if spec.parts:
-                    return tuple(map(Tensor, value, spec.parts))
+                    return tuple(map(Tensor, value, spec.parts))  # type: ignore[return-value]
                 tensor = _new(Tensor)  # `Tensor(value, spec)` is 0.1 us slower
                 tensor._source, tensor._spec, tensor._aliases = value, spec, None
                 return tensor
@@ -91,7 +91,7 @@ def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -
     submit(node)
     if call.output.parts:
         calls = (bind(PART, (call.output,), (("index", i),)) for i in range(len(call.output.parts)))
-        return tuple([_launch(current, part, (node,), False) for part in calls])
+        return tuple([_launch(current, part, (node,), False) for part in calls])  # type: ignore[return-value]
     return Tensor(node, call.output)
 
 

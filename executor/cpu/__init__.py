@@ -1,39 +1,127 @@
-"""The CPU back end."""
+"""The CPU back end: runs programs on the engine or, while that loads or if it cannot, on NumPy.
 
+Runners call this from any thread.
+"""
+
+import logging
+import operator
 import os
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._call import HAND_OFF_NS, Call
+from .._program import Program
+from . import _memory
+from ._loops import compiling, numpy_loop
+
+if TYPE_CHECKING:
+    from ._engine import Engine
+
+# NumPy keeps the GIL for arrays up to this size, so nothing is gained by planning for them.
+_TINY = 500
+
+_loaded: "Engine | None" = None
+_tried = False  # to load the engine
+_loader: threading.Thread | None = None
+_threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def num_threads():
-    return 2
+def num_threads() -> int:
+    return _threads
 
 
-def set_num_threads(n):
-    pass
+def set_num_threads(n: int) -> None:
+    """Limit the threads that run built-in ops at once. The default is the number of usable cores.
+
+    BLAS has threads of its own, which eagerly leaves as they are.
+    """
+    global _threads
+    if operator.index(n) < 1:
+        raise ValueError(f"the number of threads must be at least 1, not {n}")
+    _threads = operator.index(n)
 
 
-def warm_up():
-    return False
+def run(program: Program, inputs: Sequence[Any], threads: int) -> tuple[list[Any], int]:
+    """The program's outputs, and how many of its instructions ran on the engine."""
+    if any(call.nbytes > _TINY * 8 for call, _ in program.instructions) and (engine := _ready()):
+        return engine.run(program, inputs, threads)
+    return program.interpret(inputs), 0
 
 
-def release_memory():
-    pass
+def run_call(call: Call, inputs: Sequence[Any], threads: int) -> tuple[Any, int]:
+    """`run`, for one call. Alone, only a composite or a call worth splitting needs the engine."""
+    if call.body is not None and (engine := _ready()):
+        outputs, covered = engine.run(call.body.program, (*inputs, *call.body.constants), threads)
+        return call.body.pack(outputs), min(covered, 1)
+    if call.batchable and call.cost > 2 * HAND_OFF_NS and (engine := _ready()):
+        slots = tuple(range(-1, -1 - len(inputs), -1))
+        (output,), covered = engine.run(
+            Program(call.inputs, ((call, slots),), (0,)), inputs, threads
+        )
+        return output, covered
+    return call.run(*inputs), 0
 
 
-def finish_loading():
-    pass
+def _ready() -> "Engine | None":
+    global _loader
+    if _loader is None and not _tried:
+        _loader = threading.Thread(target=warm_up, name="eagerly loader", daemon=True)
+        with suppress(RuntimeError):  # the process is exiting
+            _loader.start()
+    return _loaded
 
 
-def forget_threads():
-    pass
+def warm_up() -> bool:
+    """Load the batch engine now, and say whether it can be used.
+
+    Otherwise it loads in the background when first wanted, and NumPy serves meanwhile, with the
+    same results. Loading takes under a second, and some seconds the first time on a machine.
+    """
+    global _loaded, _tried
+    with compiling:
+        if not _tried:
+            try:
+                if sys.maxsize < 2**32 or np.lib.NumpyVersion(np.__version__).major != 2:
+                    raise RuntimeError("it needs a 64-bit Python and NumPy 2")
+                numpy_loop(np.add, (np.dtype(float),) * 2)
+                from ._engine import Engine
+
+                engine = Engine()
+                engine.check()
+                _loaded = engine
+            except Exception as error:
+                logging.getLogger("eagerly").warning(
+                    "the batch engine cannot be used, so ops run as NumPy calls: %r", error
+                )
+            _tried = True
+    return _loaded is not None
 
 
-def stop_threads():
-    pass
+release_memory = _memory.release
 
 
-def run(program, inputs, threads):
-    return program.interpret(inputs), False
+def finish_loading() -> None:
+    """Wait for any import or compilation under way."""
+    if _loader is not None and _loader.is_alive():
+        _loader.join()
+    with compiling:
+        pass
 
 
-def run_call(call, inputs, threads):
-    return call.run(*inputs), False
+def forget_threads() -> None:
+    """In a forked child, which has none of the parent's threads."""
+    global _loaded
+    _memory.reset_lock()
+    compiling._at_fork_reinit()  # type: ignore[attr-defined]
+    if _loaded is not None:
+        _loaded = type(_loaded)()
+
+
+def stop_threads() -> None:
+    if _loaded is not None:
+        _loaded.crew.dismiss()

@@ -1,0 +1,341 @@
+"""From one fused group to the stages that compute it.
+
+A group is a `Program`. Its stages' bindings are its inputs, then its outputs, then a temporary.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+
+import attrs
+import numpy as np
+
+from .._call import Call, folds_batch
+from .._fusion import Role, sweep_of
+from .._op import Kind
+from .._program import Program
+from .._spec import DType, Shape, Spec, broadcast_strides
+from . import _layout as at
+from ._coverage import fold_shape
+from ._loops import Loop, convert, numpy_loop, outside_range_of, own_loop, select
+from ._table import Grid, Instruction, Operand, Port, Stage
+
+_BLOCK_BYTES = 16384  # of one value
+_SHORT_ROW = 48  # below this, copying a broadcast out beats calling a loop for each row
+_TILE_COLUMNS = 128  # where an operand is transposed, a squarer block reads whole cache lines
+_SHARE_NS = 70_000  # a stage that takes this long is worth waking the crew for
+_SOLO_PRODUCT = 2**18  # OpenBLAS uses threads of its own past this many multiplications
+_MAX_KEPT = 8  # roughly, how many gathered operands stay in scratch memory for later readers
+_BOOL = np.dtype(bool)
+
+
+@attrs.frozen
+class Lowered:
+    stages: Sequence[Stage]
+    temporary_bytes: int = 0
+
+
+@lru_cache(maxsize=1024)
+def lower(group: Program) -> Lowered:
+    calls = [call for call, _ in group.instructions]
+    parallel = sum(call.cost for call in calls) > _SHARE_NS
+    if calls[0].op.kind is Kind.PRODUCT:
+        return Lowered([_product(group, parallel)])
+    sweep = _Sweep(group)
+    stages = [Stage(sweep.grid, sweep.instructions, parallel)]
+    if sweep.ending:
+        stages.append(Stage(Grid((), 1, 1, 1, 1), sweep.ending, parallel=False))
+    return Lowered(stages, sweep.temporary_bytes)
+
+
+def _coalesce(
+    lengths: Sequence[int], strides: Sequence[Shape]
+) -> tuple[list[int], list[list[int]]]:
+    """Merge neighbouring axes that every operand walks as one."""
+    merged, kept = list[int](), list[int]()
+    for axis, length in enumerate(lengths):
+        if length == 1:
+            continue
+        if kept and all(each[kept[-1]] == each[axis] * length for each in strides):
+            merged[-1] *= length
+            kept[-1] = axis
+        else:
+            merged.append(length)
+            kept.append(axis)
+    return merged, [[each[axis] for axis in kept] for each in strides]
+
+
+def _product(group: Program, parallel: bool) -> Stage:
+    ((call, slots),) = group.instructions
+    left, right = call.inputs
+    itemsize = call.output.dtype.itemsize
+    n = left.shape[-1]
+    m, left_row = (left.shape[-2], left.strides[-2]) if left.ndim > 1 else (1, 0)
+    p, right_column = (right.shape[-1], right.strides[-1]) if right.ndim > 1 else (1, 0)
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    if folds_batch(left, right):
+        batch, m, left_row = (), left.size // n, n * itemsize
+    cores = (
+        ((m, left_row), (n, left.strides[-1])),
+        ((n, right.strides[max(right.ndim - 2, 0)]), (p, right_column)),
+        ((m, p * itemsize), (p, itemsize)),
+    )
+    outer = [broadcast_strides(x, len(batch) + 2)[:-2] if batch else () for x in (left, right)]
+    lengths, strides = _coalesce(batch, [*outer, call.output.strides[: len(batch)]])
+    operands = []
+    sources = (~slots[0], ~slots[1], len(group.inputs))
+    for source, core, each in zip(sources, cores, strides, strict=True):
+        *outer_strides, step = each or [0]
+        port = Port(source, 0, itemsize, step, 0, tuple(outer_strides))
+        operands.append(Operand(port, step, 0, core))
+    *outer_lengths, rows = lengths or [1]
+    parallel = parallel and (m * n * p <= _SOLO_PRODUCT or call.output.dtype.char not in "fdFD")
+    grid = Grid(tuple(outer_lengths), rows, 1, max(rows // 16, 1) if parallel else rows, 1)
+    loop = numpy_loop(np.matmul, (left.dtype, right.dtype))
+    return Stage(grid, [Instruction(at.CALL, at.DOWN, operands, loop, core=(m, n, p))], parallel)
+
+
+@attrs.frozen
+class _Value:
+    port: Port
+    dtype: DType
+    narrow: bool  # one element for each row
+
+
+class _Sweep:
+    """Lowers elementwise ops and reductions that share a shape."""
+
+    def __init__(self, group: Program) -> None:
+        self.group = group
+        self.instructions: list[Instruction] = []
+        self.ending: list[Instruction] = []  # runs once, after all blocks
+        self.temporary_bytes = 0
+        self._values: dict[int, _Value] = {}
+        self._bindings = {~index: index for index in range(len(group.inputs))}
+        self._bindings |= {slot: len(group.inputs) + i for i, slot in enumerate(group.outputs)}
+        self._depth, self._depth_stride = 0, 0  # of a reduction that is not along the rows
+        self._lay_out()
+        self._scratch_bytes = 0
+        self._free: defaultdict[int, list[int]] = defaultdict(list)  # registers' offsets, by size
+        self._held: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by last reader
+        self._forms: dict[tuple[int, DType, bool, bool], _Value] = {}
+        self._last_uses = {s: i for i, (_, slots) in enumerate(group.instructions) for s in slots}
+        for self._now, (call, slots) in enumerate(group.instructions):
+            if call.op.kind is Kind.REDUCTION:
+                self._reduce(call, slots[0])
+            else:
+                self._map(call, slots)
+            for size, offset in self._held.pop(self._now, ()):
+                self._free[size].append(offset)
+
+    def _lay_out(self) -> None:
+        """Choose the grid, and give each value that is in memory its port."""
+        calls = [call for call, _ in self.group.instructions]
+        specs = [self.group.spec(slot) for slot in self._bindings]
+        reduction = next((call for call in calls if call.op.kind is Kind.REDUCTION), None)
+        sweep = sweep_of(reduction or calls[0])
+        self._shape = sweep.shape
+        if reduction is not None and sweep.role is Role.ALONE:
+            lengths, strides = self._lay_out_fold(reduction, specs[0].dtype.itemsize)
+        else:
+            walked = [
+                self._walk(slot, spec, sweep.order)
+                for slot, spec in zip(self._bindings, specs, strict=True)
+            ]
+            lengths, strides = _coalesce([sweep.shape[axis] for axis in sweep.order], walked)
+            if sweep.role is Role.ROWS:  # the last axis stays whole, and apart
+                lengths, strides = _coalesce(
+                    [sweep.shape[axis] for axis in sweep.order[:-1]], walked
+                )
+                lengths.append(sweep.shape[-1])
+                strides = [[*each, full[-1]] for each, full in zip(strides, walked, strict=True)]
+        *outer, rows, columns = [1] * (2 - len(lengths)) + lengths
+        for (slot, source), spec, each in zip(self._bindings.items(), specs, strides, strict=True):
+            *outer_strides, down, across = [0] * (2 - len(each)) + each
+            port = Port(source, 0, spec.dtype.itemsize, down, across, tuple(outer_strides))
+            self._values[slot] = _Value(port, spec.dtype, False)
+        self._by_rows = sweep.role is Role.ROWS
+        self._widest = max(x.dtype.itemsize for call in calls for x in (*call.inputs, call.output))
+        self.grid = self._choose_blocks(tuple(outer), rows, columns, calls)
+
+    def _walk(self, slot: int, spec: Spec, order: Shape) -> Shape:
+        if slot >= 0 and spec.ndim < len(self._shape):  # a reduction that dropped its axes
+            strides = spec.strides + (0,) * (len(self._shape) - spec.ndim)
+        else:
+            strides = broadcast_strides(spec, len(self._shape))
+        return tuple(strides[axis] for axis in order)
+
+    def _lay_out_fold(self, call: Call, itemsize: int) -> tuple[list[int], list[list[int]]]:
+        folding = fold_shape(call)
+        assert folding is not None
+        rows, depth, columns = folding
+        result = call.output.dtype.itemsize
+        if columns == 1:
+            return [rows, depth], [[depth * itemsize, itemsize], [result, 0]]
+        self._depth, self._depth_stride = depth, columns * itemsize
+        return [rows, columns], [[depth * columns * itemsize, itemsize], [columns * result, result]]
+
+    def _choose_blocks(self, outer: Shape, rows: int, columns: int, calls: Sequence[Call]) -> Grid:
+        size = min(_BLOCK_BYTES // self._widest, 8192)
+        folds = [call for call in calls if call.op.kind is Kind.REDUCTION]
+        if self._depth:
+            # Wide strips stream best; there are two or more so that they can be shared.
+            across = columns if rows > 1 or columns < 256 else -(-columns // 2)
+            return Grid(
+                outer, rows, columns, max(size // (columns * self._depth), 1), min(across, size)
+            )
+        if folds and rows == 1 and columns > size and not self._by_rows:
+            halvings = ((columns - 1) // size).bit_length()
+            return Grid((), 2**halvings, columns, 1, (columns >> halvings) + 16, halvings)
+        across = columns if folds else min(columns, size)
+        ports = [value.port for value in self._values.values()]
+        if not folds and any(0 < abs(x.row_stride) < abs(x.column_stride) for x in ports):
+            across = min(columns, max(_TILE_COLUMNS, size // rows))
+        return Grid(outer, rows, columns, max(min(size // across, rows), 1), across)
+
+    def _register(self, dtype: DType, narrow: bool, until: int) -> _Value:
+        """Scratch memory for a block, up to and including the op at `until`."""
+        itemsize, across = dtype.itemsize, 1 if narrow else self.grid.block_columns
+        # The gap keeps NumPy from taking neighbours to overlap, and cache sets from clashing.
+        size = self.grid.block_rows * across * itemsize // 64 * 64 + 192
+        if not self._free[size]:
+            self._free[size].append(self._scratch_bytes)
+            self._scratch_bytes += size
+        offset = self._free[size].pop()
+        self._held[until].append((size, offset))
+        port = Port(at.SCRATCH, offset, itemsize, across * itemsize, 0 if narrow else itemsize)
+        return _Value(port, dtype, narrow)
+
+    def _result(self, dtype: DType, narrow: bool) -> _Value:
+        slot = self._now
+        if slot in self._bindings:
+            self._values[slot] = attrs.evolve(self._values[slot], narrow=narrow)
+        else:
+            self._values[slot] = self._register(dtype, narrow, self._last_uses[slot])
+        return self._values[slot]
+
+    def _emit(self, loop: Loop | None, values: Sequence[_Value], opcode: int = at.CALL) -> None:
+        """Add an elementwise instruction whose result, the last value, decides how far it runs."""
+        ports, grid = [value.port for value in values], self.grid
+        if values[-1].narrow:
+            extent, operands = at.DOWN, [Operand(port, port.row_stride) for port in ports]
+        else:
+            whole_rows = grid.block_columns == grid.columns
+            flat = whole_rows and all(x.row_stride == x.column_stride * grid.columns for x in ports)
+            extent = at.FLAT if flat or grid.block_rows == 1 else at.EACH_ROW
+            operands = [Operand(port, port.column_stride, port.row_stride) for port in ports]
+        # NumPy gives even a lone result its real stride, and its loops choose by that.
+        operands[-1] = operands[-1]._replace(step=ports[-1].itemsize)
+        if grid.columns == 1:  # and a scalar none
+            operands[:-1] = [operand._replace(step=0) for operand in operands[:-1]]
+        core = (ports[0].itemsize, 0, 0)
+        self.instructions.append(Instruction(opcode, extent, operands, loop, core=core))
+
+    def _operand(self, slot: int, dtype: DType, narrow: bool, packed: bool = False) -> _Value:
+        """`_fetch`, once for all of a value's readers."""
+        key = slot, dtype, narrow, packed
+        if key not in self._forms:
+            until = self._last_uses[slot] if len(self._held) < _MAX_KEPT else self._now
+            value = self._fetch(self._values[slot], dtype, narrow, packed, until)
+            if until == self._now:
+                return value
+            self._forms[key] = value
+        return self._forms[key]
+
+    def _fetch(self, value: _Value, dtype: DType, narrow: bool, packed: bool, until: int) -> _Value:
+        """`value` as a loop should see it: of `dtype`, in unit steps or, unless `packed`, none."""
+        port, grid = value.port, self.grid
+        step = port.row_stride if narrow else port.column_stride
+        if value.dtype != dtype:
+            # What is the same all along a row is converted once for the row.
+            converted = self._register(dtype, narrow or not (step or packed), until)
+            self._convert(value, converted)
+            if converted.narrow and not port.row_stride and not packed:
+                converted = _Value(converted.port._replace(row_stride=0), dtype, False)
+            return self._fetch(converted, dtype, narrow, packed, until)
+        flat = narrow or grid.block_rows == 1 or port.row_stride == step * grid.columns
+        if (step == port.itemsize or not (step or packed)) and (flat or grid.columns >= _SHORT_ROW):
+            return value
+        copy = self._register(dtype, narrow, until)
+        self._emit(None, [value, copy], at.COPY)
+        return copy
+
+    def _convert(self, value: _Value, result: _Value) -> None:
+        if value.dtype == result.dtype:
+            self._emit(None, [value, result], at.COPY)
+            return
+        value = self._fetch(value, value.dtype, result.narrow, True, self._now)
+        if value.dtype.kind == "f" and result.dtype.kind in "iu":
+            flags = self._register(_BOOL, result.narrow, self._now)
+            outside = own_loop(outside_range_of(result.dtype), (value.dtype,), _BOOL)
+            self._emit(outside, [value, flags])
+            self._emit(None, [flags], at.GUARD)
+        self._emit(own_loop(convert, (value.dtype,), result.dtype), [value, result])
+
+    def _map(self, call: Call, slots: Sequence[int]) -> None:
+        op, dtype = call.op, call.output.dtype
+        narrow = self._by_rows and call.output.shape != self._shape
+        result = self._result(dtype, narrow)
+        if op.kind is Kind.CAST:
+            self._convert(self._values[slots[0]], result)
+            return
+        if op.kind is Kind.SELECT:
+            loop: Loop | None = own_loop(select, (_BOOL, dtype, dtype), dtype)
+        elif op.formula is not None:
+            loop = own_loop(op.formula, (dtype,) * len(slots), dtype)
+        else:
+            loop = numpy_loop(op.ufunc, tuple(spec.dtype for spec in call.inputs))
+        assert loop is not None
+        packed = op.ufunc is None  # Numba's loops use vectors only if every step is a unit
+        pairs = zip(slots, loop.dtypes, strict=False)
+        self._emit(loop, [*(self._operand(x, want, narrow, packed) for x, want in pairs), result])
+
+    def _reduce(self, call: Call, slot: int) -> None:
+        ufunc, dtype = call.op.ufunc, call.output.dtype
+        assert ufunc is not None
+        loop = numpy_loop(ufunc, (dtype, dtype))
+        result = self._result(dtype, narrow=not self._depth)
+        value = self._values[slot]
+        if value.dtype != dtype:
+            value = self._operand(slot, dtype, narrow=False, packed=True)
+        total = result.port
+        if self.grid.halvings:
+            total = Port(len(self._bindings), self.temporary_bytes, dtype.itemsize, dtype.itemsize)
+            self.temporary_bytes += -(-self.grid.rows * dtype.itemsize // 64) * 64
+            self._join_leaves(ufunc, total, result)
+        # As NumPy does: start from the identity or, if there is none, from the first element.
+        first, skip = value.port, int(ufunc.identity is None)
+        if not skip:
+            identity = np.asarray(ufunc.identity).astype(dtype).tobytes().ljust(8, b"\0")
+            first = Port(at.IMMEDIATE, int(np.frombuffer(identity, np.int64)[0]), dtype.itemsize)
+        self._emit(None, [_Value(first, dtype, False), attrs.evolve(result, port=total)], at.COPY)
+        rest = value.port._replace(
+            offset=value.port.offset + skip * (self._depth_stride or dtype.itemsize)
+        )
+        operands = [
+            Operand(port, port.column_stride, port.row_stride) for port in (total, rest, total)
+        ]
+        if self._depth:
+            fold = {"depth": self._depth - skip, "depth_stride": self._depth_stride}
+        else:
+            fold = {"skip": skip}
+        self.instructions.append(Instruction(at.CALL, at.EACH_ROW, operands, loop, **fold))  # type: ignore[arg-type]
+
+    def _join_leaves(self, ufunc: np.ufunc, leaves: Port, result: _Value) -> None:
+        """Combine the blocks' totals pairwise, as NumPy's own recursion would."""
+        dtype, size = result.dtype, result.dtype.itemsize
+
+        def call(function: np.ufunc, count: int, *operands: Operand) -> None:
+            loop = numpy_loop(function, (dtype, dtype))
+            self.ending.append(Instruction(at.CALL, at.FIXED, operands, loop, skip=count))
+
+        for level in range(self.grid.halvings):
+            count, gap = self.grid.rows >> (level + 1), size << level
+            left = Operand(leaves, 2 * gap)
+            right = Operand(leaves._replace(offset=leaves.offset + gap), 2 * gap)
+            call(ufunc, count, left, right, left if count > 1 else Operand(result.port, size))
+        if ufunc.identity is None and dtype.kind == "f":
+            # Whether the greatest of 0.0 and -0.0 has a sign depends on the order of comparing.
+            flag, zero = Operand(Port(at.SCRATCH, 0, 1), 1), Operand(Port(at.IMMEDIATE, 0, size), 0)
+            call(np.equal, 1, Operand(result.port, 0), zero, flag)
+            self.ending.append(Instruction(at.GUARD, at.FIXED, [flag], skip=1, core=(1, 0, 0)))

@@ -1,0 +1,344 @@
+"""The engine's unsafe part: compiled code that walks a table without the GIL.
+
+Everything here takes raw addresses. `_table` proves that a table stays inside buffers of given
+layouts, and `_bind` checks each array against those layouts before anything is touched. Numba's
+cache watches only this file, so it must be touched when `_layout` changes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from . import _layout as at
+
+# NumPy 2's and CPython's C structures, from the end of an object's header.
+_HEAD = object.__basicsize__
+_TUPLE_ITEMS = tuple.__basicsize__
+_DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE, _FLAGS = (_HEAD + 8 * i for i in (0, 1, 2, 3, 5, 6))
+_KIND, _ELSIZE = _HEAD + 8, _HEAD + 24
+_ALIGNED, _WRITEABLE = 0x100, 0x400
+
+_SPINS = 20_000  # about 10 us
+_IDLE_MICROSECONDS = 1_000_000
+_CHUNKS = 64  # how many bites a shared stage is taken in
+
+_WORD = ir.IntType(64)
+_INT = numba.int64
+
+
+def _operation(arity: int, emit: Callable[..., Any]) -> Any:
+    """A Numba function of `arity` integers, for which `emit(builder, *values)` writes the code."""
+
+    def lower(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        result = emit(builder, *values)
+        if result.type == ir.VoidType():
+            return _WORD(0)
+        return result if result.type == _WORD else builder.sext(result, _WORD)
+
+    typed = _INT(*[_INT] * arity), lower
+    typers = {
+        1: lambda context, a: typed,
+        2: lambda context, a, b: typed,
+        4: lambda context, a, b, c, d: typed,
+        6: lambda context, a, b, c, d, e, f: typed,
+    }
+    return intrinsic(typers[arity])
+
+
+def _pointer(builder: Any, address: Any, bits: int = 64) -> Any:
+    return builder.inttoptr(address, ir.IntType(bits).as_pointer())
+
+
+def _access(bits: int) -> tuple[Any, Any]:
+    def narrow(builder: Any, value: Any) -> Any:
+        return value if bits == 64 else builder.trunc(value, ir.IntType(bits))
+
+    return (
+        _operation(1, lambda b, address: b.load(_pointer(b, address, bits))),
+        _operation(2, lambda b, to, value: b.store(narrow(b, value), _pointer(b, to, bits))),
+    )
+
+
+def _call_address(builder: Any, address: Any, *values: Any) -> Any:
+    function = ir.FunctionType(ir.IntType(32), [_WORD] * len(values))
+    return builder.call(builder.inttoptr(address, function.as_pointer()), values)
+
+
+(_load8, _store8), (_load16, _store16) = _access(8), _access(16)
+(_load32, _store32), (_load, _store) = _access(32), _access(64)
+_peek = _operation(1, lambda b, address: b.load_atomic(_pointer(b, address), "seq_cst", 8))
+_add = _operation(2, lambda b, to, value: b.atomic_rmw("add", _pointer(b, to), value, "seq_cst"))
+_swap = _operation(2, lambda b, to, value: b.atomic_rmw("xchg", _pointer(b, to), value, "seq_cst"))
+_call1, _call3, _call5 = (_operation(arity + 1, _call_address) for arity in (1, 3, 5))
+
+
+def _compiled(arity: int, inline: bool = False) -> Callable[[Callable[..., int]], Any]:
+    def compile_now(function: Callable[..., int]) -> Any:
+        options = {"nogil": True, "error_model": "numpy", "forceinline": inline}
+        try:
+            return numba.njit(_INT(*[_INT] * arity), cache=True, **options)(function)
+        except RuntimeError:  # there is nowhere to keep the cache
+            return numba.njit(_INT(*[_INT] * arity), **options)(function)
+
+    return compile_now
+
+
+def _word_at(builder: Any, record: Any, index: Any) -> Any:
+    return builder.load(_pointer(builder, builder.add(record, builder.shl(index, _WORD(3)))))
+
+
+_word = _operation(2, _word_at)
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _copy_items(load: Any, store: Any, size: int, source: int, step: int, to: int, n: int) -> None:
+    if step == 0:
+        value = load(source)
+        for index in range(n):
+            store(to + index * size, value)
+    elif step == size:
+        for index in range(n):
+            store(to + index * size, load(source + index * size))
+    else:
+        for index in range(n):
+            store(to + index * size, load(source + index * step))
+
+
+@_compiled(5)
+def _copy(instruction: int, source: int, to: int, runs: int, n: int) -> int:
+    size, step = _word(instruction, at.CORE), _word(instruction, at.STEPS_AT)
+    for _ in range(runs):
+        if size == 4:
+            _copy_items(_load32, _store32, 4, source, step, to, n)
+        elif size == 8:
+            _copy_items(_load, _store, 8, source, step, to, n)
+        elif size == 1:
+            _copy_items(_load8, _store8, 1, source, step, to, n)
+        elif size == 2:
+            _copy_items(_load16, _store16, 2, source, step, to, n)
+        else:
+            for index in range(n):
+                _store(to + 16 * index, _load(source + index * step))
+                _store(to + 16 * index + 8, _load(source + index * step + 8))
+        source += _word(instruction, at.ROW_STEPS)
+        to += _word(instruction, at.ROW_STEPS + 1)
+    return 0
+
+
+@_compiled(4, inline=True)
+def _execute(instruction: int, workspace: int, rows: int, columns: int) -> int:
+    """Run one instruction on the current block. Returns 0 unless the table must be given up."""
+    extent, runs = _word(instruction, at.EXTENT), 1
+    if extent == at.FLAT:
+        n = rows * columns
+    elif extent == at.EACH_ROW:
+        runs, n = rows, columns - _word(instruction, at.SKIP)
+    else:
+        n = rows if extent == at.DOWN else _word(instruction, at.SKIP)
+    operands, opcode = _word(instruction, at.OPERANDS), _word(instruction, at.OPCODE)
+    for index in range(operands):
+        port = _word(instruction, at.OPERAND_PORTS + index)
+        _store(workspace + 8 * index, _word(workspace + at.PORTS_AT, port))
+    if opcode == at.COPY:
+        return _copy(instruction, _word(workspace, 0), _word(workspace, 1), runs, n)  # type: ignore[no-any-return]
+    if opcode == at.GUARD:
+        flags, seen = _word(workspace, 0), 0
+        for index in range(n):
+            seen |= _load8(flags + index)
+        return seen
+    lengths = workspace + 8 * at.MAX_OPERANDS
+    _store(lengths, n)
+    for index in range(3):
+        _store(lengths + 8 + 8 * index, _word(instruction, at.CORE + index))
+    loop, context = _word(instruction, at.LOOP), _word(instruction, at.CONTEXT)
+    auxiliary, steps = _word(instruction, at.AUXILIARY), instruction + 8 * at.STEPS_AT
+    # Some loops advance the pointers that they are given, so each call gets a fresh copy.
+    arguments = lengths + 32
+    for run in range(runs):
+        for level in range(_word(instruction, at.DEPTH)):
+            for index in range(operands):
+                address = _word(workspace, index) + run * _word(instruction, at.ROW_STEPS + index)
+                _store(arguments + 8 * index, address)
+            _store(arguments + 8, _word(arguments, 1) + level * _word(instruction, at.DEPTH_STRIDE))
+            if _call5(loop, context, arguments, lengths, steps, auxiliary):
+                return 1
+    return 0
+
+
+@_compiled(5)
+def _run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int) -> int:
+    all_rows, all_columns = _word(stage, at.ROWS), _word(stage, at.COLUMNS)
+    block_rows, block_columns = _word(stage, at.BLOCK_ROWS), _word(stage, at.BLOCK_COLUMNS)
+    halvings, axes = _word(stage, at.HALVINGS), _word(stage, at.OUTER_AXES)
+    ports, port_bytes = stage + 8 * (at.STAGE + axes), 8 * (at.PORT + axes)
+    instructions = ports + port_bytes * _word(stage, at.PORTS)
+    for block in range(first, stop):
+        outer = row = column = 0
+        if halvings:
+            row, rows, columns = block, 1, all_columns
+            for level in range(halvings - 1, -1, -1):
+                half = (columns >> 4) << 3
+                column, columns = (
+                    (column + half, columns - half) if block >> level & 1 else (column, half)
+                )
+        else:
+            if block:
+                outer, column = divmod(block, (all_columns - 1) // block_columns + 1)
+                outer, row = divmod(outer, (all_rows - 1) // block_rows + 1)
+                row, column = row * block_rows, column * block_columns
+            rows, columns = (
+                min(block_rows, all_rows - row),
+                min(block_columns, all_columns - column),
+            )
+        for index in range(_word(stage, at.PORTS)):
+            port = ports + index * port_bytes
+            source, address = _word(port, at.SOURCE), _word(port, at.OFFSET)
+            if source == at.SCRATCH:
+                address += workspace + at.SCRATCH_AT
+            elif source == at.IMMEDIATE:
+                address = port + 8 * at.OFFSET
+            else:
+                address += _word(bindings, source) + row * _word(port, at.ROW_STRIDE)
+                address += column * _word(port, at.COLUMN_STRIDE)
+            _store(workspace + at.PORTS_AT + 8 * index, address)
+        for axis in range(axes - 1, -1, -1):
+            outer, position = divmod(outer, _word(stage, at.STAGE + axis))
+            for index in range(_word(stage, at.PORTS)):
+                cell, port = workspace + at.PORTS_AT + 8 * index, ports + index * port_bytes
+                _store(cell, _load(cell) + position * _word(port, at.PORT + axis))
+        for index in range(_word(stage, at.INSTRUCTIONS)):
+            if _execute(instructions + 8 * at.INSTRUCTION * index, workspace, rows, columns):
+                return 1
+    return 0
+
+
+@_compiled(2)
+def _take_bites(board: int, workspace: int) -> int:
+    stage, bindings = _word(board, at.SHARED_STAGE), _word(board, at.SHARED_BINDINGS)
+    blocks = _word(stage, at.BLOCKS)
+    bite = blocks // _CHUNKS + 1
+    while True:
+        first = _add(board + 8 * at.NEXT_BLOCK, bite)
+        if first >= blocks:
+            return 0
+        if _run_blocks(stage, bindings, workspace, first, min(first + bite, blocks)):
+            _swap(board + 8 * at.FAILED, 1)
+
+
+@_compiled(2)
+def rouse(board: int, members: int) -> int:
+    for member in range(members):
+        seat = board + 8 * (at.BOARD + at.SEAT * member)
+        if _swap(seat + 8 * at.ASLEEP, 0):
+            _call1(_word(board, at.RELEASE), _word(seat, at.ALARM))
+    return 0
+
+
+@_compiled(5)
+def _lead(board: int, members: int, stage: int, bindings: int, workspace: int) -> int:
+    """Run a stage with whichever members turn up in time. Nobody waits for one that is late."""
+    _store(board + 8 * at.SHARED_STAGE, stage)
+    _store(board + 8 * at.SHARED_BINDINGS, bindings)
+    _store(board + 8 * at.NEXT_BLOCK, 0)
+    _store(board + 8 * at.FAILED, 0)
+    _store(board + 8 * at.INVITED, members)
+    _add(board + 8 * at.ROUND, 1)
+    rouse(board, members)
+    _take_bites(board, workspace)
+    _add(board + 8 * at.ROUND, 1)
+    spins = 0
+    while _peek(board + 8 * at.INSIDE):
+        spins += 1
+        if spins > 10 * _SPINS:  # that member has lost its core, and needs ours
+            _call3(_word(board, at.ACQUIRE), _word(board, at.NAP), 20, 0)
+    failed: int = _peek(board + 8 * at.FAILED)
+    _swap(board + 8 * at.TAKEN, 0)
+    return failed
+
+
+@_compiled(3)
+def serve(board: int, member: int, workspace: int) -> int:
+    """The life of a crew member, which ends when it has been idle for a while or is dismissed."""
+    seat, served = board + 8 * (at.BOARD + at.SEAT * member), 0
+    acquire, alarm = _word(board, at.ACQUIRE), _word(seat, at.ALARM)
+    while True:
+        for _ in range(_SPINS):
+            if _peek(board + 8 * at.ROUND) > served:
+                break
+        else:
+            _swap(seat + 8 * at.ASLEEP, 1)
+            # Looking again, after saying so, closes the gap in which a call would go unheard.
+            wanted = _peek(board + 8 * at.ROUND) > served or _peek(board + 8 * at.DISMISSED)
+            if not _call3(acquire, alarm, 0 if wanted else _IDLE_MICROSECONDS, 0):
+                if not _swap(seat + 8 * at.ASLEEP, 0):
+                    _call3(acquire, alarm, -1, 0)  # someone is about to ring
+                elif not wanted:
+                    return 0
+        if _peek(board + 8 * at.DISMISSED):
+            return 0
+        # Entering before looking means that a leader who saw nobody inside has closed the round.
+        _add(board + 8 * at.INSIDE, 1)
+        served = _peek(board + 8 * at.ROUND)
+        if served & 1 and member < _word(board, at.INVITED):
+            _take_bites(board, workspace)
+        _add(board + 8 * at.INSIDE, -1)
+        served += served & 1
+
+
+@_compiled(4)
+def _bind(table: int, arrays: int, ndarray: int, addresses: int) -> int:
+    """Note where each array's data is. Returns 0 only if all are laid out as the table assumes."""
+    if _load(arrays + _HEAD) != _word(table, at.BUFFERS):
+        return 1
+    record = table + 8 * at.HEADER
+    for index in range(_word(table, at.BUFFERS)):
+        array, ndim = _word(arrays + _TUPLE_ITEMS, index), _word(record, at.NDIM)
+        if _load(array + _HEAD - 8) != ndarray or _load32(array + _NDIM) != ndim:
+            return 1
+        dtype, needed = _load(array + _DTYPE), _ALIGNED | _WRITEABLE * _word(record, at.WRITTEN)
+        if (
+            _load(dtype + _ELSIZE) != _word(record, at.ITEMSIZE)
+            or _load8(dtype + _KIND) != _word(record, at.DTYPE_KIND)
+            or _load32(array + _FLAGS) & needed != needed
+        ):
+            return 1
+        for axis in range(ndim):
+            length, stride = _word(record, at.BUFFER + axis), _word(record, at.BUFFER + ndim + axis)
+            if _word(_load(array + _SHAPE), axis) != length:
+                return 1
+            if length > 1 and _word(_load(array + _STRIDES), axis) != stride:
+                return 1
+        _store(addresses + 8 * index, _load(array + _DATA))
+        record += 8 * (at.BUFFER + 2 * ndim)
+    return 0
+
+
+@_compiled(6)
+def run(table: int, arrays: int, ndarray: int, workspace: int, board: int, members: int) -> int:
+    """Run a table on the tuple at `arrays`, which the caller keeps alive, with some of the crew."""
+    buffers, count = _word(table, at.BUFFERS), _word(table, at.BINDINGS)
+    memory = np.empty(buffers + count + 1, np.int64)
+    addresses = np.int64(memory.ctypes.data)
+    memory[-1] = at.MISMATCH if _bind(table, arrays, ndarray, addresses) else at.DONE
+    if memory[-1] == at.DONE:
+        pairs = table + 8 * _word(table, at.BINDINGS_AT)
+        for index in range(count):
+            base = _word(addresses, _word(pairs, 2 * index))
+            _store(addresses + 8 * (buffers + index), base + _word(pairs, 2 * index + 1))
+        schedule = table + 8 * _word(table, at.SCHEDULE_AT)
+        for step in range(_word(table, at.STEPS)):
+            stage = table + 8 * _word(schedule, 2 * step)
+            bindings = addresses + 8 * (buffers + _word(schedule, 2 * step + 1))
+            if members and _word(stage, at.PARALLEL) and not _swap(board + 8 * at.TAKEN, 1):
+                failed = _lead(board, members, stage, bindings, workspace)
+            else:
+                failed = _run_blocks(stage, bindings, workspace, 0, _word(stage, at.BLOCKS))
+            if failed:
+                memory[-1] = at.GAVE_UP
+                break
+    # Reading the outcome from `memory` keeps Numba from freeing it while its address is in use.
+    return int(memory[-1])
