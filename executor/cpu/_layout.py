@@ -24,12 +24,13 @@ ITEMSIZE, DTYPE_KIND, WRITTEN, NDIM, BUFFER = range(5)
     BLOCK_COLUMNS,
     OUTER_AXES,
     PORTS,
+    STREAMS,  # how many of the first ports are prefetched
     INSTRUCTIONS,
     STAGE,
-) = range(11)
+) = range(12)
 
 # Port, followed by its strides on the outer axes.
-SOURCE, OFFSET, ROW_STRIDE, COLUMN_STRIDE, PORT = range(5)
+SOURCE, OFFSET, ROW_STRIDE, COLUMN_STRIDE, PREFETCH_AHEAD, PREFETCH_LINES, PORT = range(7)
 SCRATCH = -1  # a SOURCE that is not a binding: OFFSET is into the thread's scratch memory
 IMMEDIATE = -2  # OFFSET is the value itself
 

@@ -20,7 +20,10 @@ from ._coverage import fold_shape
 from ._loops import Loop, convert, numpy_loop, outside_range_of, own_loop, select
 from ._table import Grid, Instruction, Operand, Port, Stage
 
-_BLOCK_BYTES = 16384  # of one value
+_BLOCK_BYTES = 8192  # of one value
+# A sweep over more than the caches hold, with work enough to hide it behind, prefetches. That took
+# Adam's update on 4M floats from 7.0 ms to 4.8, and slowed a sweep of two ops.
+_PREFETCH_BYTES, _PREFETCH_CALLS = 2**25, 5
 _SHORT_ROW = 48  # below this, copying a broadcast out beats calling a loop for each row
 _TILE_COLUMNS = 128  # where an operand is transposed, a squarer block reads whole cache lines
 _SHARE_NS = 70_000  # a stage that takes this long is worth waking the crew for
@@ -176,22 +179,24 @@ class _Sweep:
         return [rows, columns], [[depth * columns * itemsize, itemsize], [columns * result, result]]
 
     def _choose_blocks(self, outer: Shape, rows: int, columns: int, calls: Sequence[Call]) -> Grid:
-        size = min(_BLOCK_BYTES // self._widest, 8192)
+        nbytes = sum(self.group.spec(slot).nbytes for slot in self._bindings)
+        prefetch = nbytes > _PREFETCH_BYTES and len(calls) >= _PREFETCH_CALLS
+        size = _BLOCK_BYTES // self._widest // (2 if prefetch else 1)
         folds = [call for call in calls if call.op.kind is Kind.REDUCTION]
         if self._depth:
             # Wide strips stream best; there are two or more so that they can be shared.
             across = columns if rows > 1 or columns < 256 else -(-columns // 2)
             return Grid(
-                outer, rows, columns, max(size // (columns * self._depth), 1), min(across, size)
+                outer, rows, columns, max(size // (columns * self._depth), 1), min(across, 4 * size)
             )
-        if folds and rows == 1 and columns > size and not self._by_rows:
-            halvings = ((columns - 1) // size).bit_length()
+        if folds and rows == 1 and columns > 2 * size and not self._by_rows:
+            halvings = ((columns - 1) // (2 * size)).bit_length()
             return Grid((), 2**halvings, columns, 1, (columns >> halvings) + 16, halvings)
         across = columns if folds else min(columns, size)
         ports = [value.port for value in self._values.values()]
         if not folds and any(0 < abs(x.row_stride) < abs(x.column_stride) for x in ports):
             across = min(columns, max(_TILE_COLUMNS, size // rows))
-        return Grid(outer, rows, columns, max(min(size // across, rows), 1), across)
+        return Grid(outer, rows, columns, max(min(size // across, rows), 1), across, 0, prefetch)
 
     def _register(self, dtype: DType, narrow: bool, until: int) -> _Value:
         """Scratch memory for a block, up to and including the op at `until`."""

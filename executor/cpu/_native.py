@@ -91,7 +91,14 @@ def _word_at(builder: Any, record: Any, index: Any) -> Any:
     return builder.load(_pointer(builder, builder.add(record, builder.shl(index, _WORD(3)))))
 
 
-_word = _operation(2, _word_at)
+def _emit_prefetch(builder: Any, address: Any) -> Any:
+    pointer, small = _pointer(builder, address, 8), ir.IntType(32)
+    signature = ir.FunctionType(ir.VoidType(), [pointer.type, small, small, small])
+    prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], signature)
+    return builder.call(prefetch, [pointer, small(0), small(2), small(1)])  # read, to L2, data
+
+
+_word, _prefetch = _operation(2, _word_at), _operation(1, _emit_prefetch)
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
@@ -211,6 +218,12 @@ def _run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int
                 cell, port = workspace + at.PORTS_AT + 8 * index, ports + index * port_bytes
                 _store(cell, _load(cell) + position * _word(port, at.PORT + axis))
         for index in range(_word(stage, at.INSTRUCTIONS)):
+            for stream in range(_word(stage, at.STREAMS)):
+                port = ports + stream * port_bytes
+                lines, ahead = _word(port, at.PREFETCH_LINES), _word(port, at.PREFETCH_AHEAD)
+                ahead += _word(workspace + at.PORTS_AT, stream) + index * lines * 64
+                for line in range(lines):
+                    _prefetch(ahead + 64 * line)
             if _execute(instructions + 8 * at.INSTRUCTION * index, workspace, rows, columns):
                 return 1
     return 0

@@ -5,7 +5,7 @@ that it touches lies inside buffers of given layouts, and it runs only on arrays
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -59,6 +59,7 @@ class Grid:
     block_rows: int
     block_columns: int
     halvings: int = 0
+    prefetch: bool = False
 
     @property
     def blocks(self) -> int:
@@ -94,14 +95,17 @@ class Stage:
         for instruction in instructions:
             self._note_reach(grid, instruction)
         used = dict.fromkeys(operand.port for each in instructions for operand in each.operands)
-        ports = {port: index for index, port in enumerate(used)}
+        streams = _streams(grid, used) if grid.prefetch else {}
+        ports = {port: index for index, port in enumerate({**streams, **used})}
         _require(len(ports) <= at.MAX_PORTS, "too many ports")
         axes = len(grid.outer)
         words = [grid.blocks, self.parallel, grid.halvings, grid.rows, grid.columns]
-        words += [grid.block_rows, grid.block_columns, axes, len(ports), len(instructions)]
-        words += grid.outer
+        words += [grid.block_rows, grid.block_columns, axes, len(ports), len(streams)]
+        words += [len(instructions), *grid.outer]
         for port in ports:
             words += [port.source, port.offset, port.row_stride, port.column_stride]
+            ahead = streams.get(port, 0)
+            words += [ahead, -(-ahead // (64 * len(instructions)))]
             words += port.outer_strides or [0] * axes
         for instruction in instructions:
             words += _encode(instruction, ports)
@@ -136,6 +140,21 @@ class Stage:
                 else:
                     size = at.SCRATCH_BYTES if port.source == at.SCRATCH else 8
                     _require(low >= 0 and high <= size, "past the scratch memory")
+
+
+def _streams(grid: Grid, ports: Iterable[Port]) -> dict[Port, int]:
+    """The ports that go straight through memory, and how many bytes they move for a block.
+
+    Fetching their next block a little before each instruction lets memory work while we compute.
+    """
+    length = grid.block_rows * grid.block_columns
+    return {
+        port: length * port.column_stride
+        for port in ports
+        if port.source >= 0
+        and 0 < port.column_stride <= 32
+        and (grid.block_rows == 1 or port.row_stride == grid.columns * port.column_stride)
+    }
 
 
 def _encode(instruction: Instruction, ports: dict[Port, int]) -> list[int]:
