@@ -26,7 +26,10 @@ def main() -> int:
     for row in options.rows or report.ROWS:
         # A new process for each row, so that no row inherits another's thread pools or heap.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            lines = process.submit(report.run_row, row, settings).result()
+            try:
+                lines = process.submit(report.run_row, row, settings).result()
+            except Exception as error:
+                lines = [report.failure(f"all of {row}", error)]
         for line in lines:
             print(report.markdown(row, line), flush=True)
             failed |= line.verdict == report.FAILED

@@ -54,10 +54,15 @@ def run_row(name: str, settings: Settings) -> list[Line]:
             try:
                 lines += measure(case, settings)
             except Exception as error:
-                error.add_note(f"in the case {case.name!r}")
-                traceback.print_exc()
-                lines.append(Line(case.name, verdict=FAILED))
+                lines.append(failure(case.name, error))
     return sorted(lines, key=lambda line: line.margin) if name in _WORST_FIRST else lines
+
+
+def failure(case: str, error: Exception) -> Line:
+    """Show an error without ending the run, whose other figures took long to measure."""
+    error.add_note(f"in the case {case!r}")
+    traceback.print_exception(error)
+    return Line(case, verdict=FAILED)
 
 
 def heading(settings: Settings) -> str:
