@@ -3,6 +3,7 @@
 from ._tensor import Tensor as Tensor
 
 # isort: split
+from . import _numpy_calls as _numpy_calls
 from . import fft as fft
 from . import linalg as linalg
 from . import nn as nn
@@ -10,6 +11,7 @@ from . import random as random
 from ._arranging import *  # noqa: F403
 from ._conversion import *  # noqa: F403
 from ._creation import *  # noqa: F403
+from ._custom import *  # noqa: F403
 from ._dtypes import *  # noqa: F403
 from ._elementwise import *  # noqa: F403
 from ._indexing import *  # noqa: F403

@@ -49,14 +49,20 @@ PACK = declare(
 """A copy in C order."""
 
 
-def _adopt(result: Any, *, dtype: DType) -> Array:
-    """An array must have the declared dtype. Python's numbers have none, so theirs is a kind."""
+def adopt(result: Any) -> Array:
+    """A private copy, in C order, of what a user's function returned."""
     array = _as_numpy(result)
+    return np.array(array, as_dtype(array.dtype), order="C")
+
+
+def _adopt_as(result: Any, *, dtype: DType) -> Array:
+    """An array must have the declared dtype. Python's numbers have none, only a kind."""
+    array = adopt(result)
     if type(result) in (*_NUMBERS, *_NESTING):
         weak = array.dtype.type().item() if array.size else False
         if np.result_type(weak, dtype) == dtype:
             return np.array(result, dtype, order="C")
-    return np.array(array, as_dtype(array.dtype), order="C")
+    return array
 
 
 def _adopt_example(draw: Sampler) -> Example:
@@ -66,7 +72,7 @@ def _adopt_example(draw: Sampler) -> Example:
 
 ADOPT = opaque(
     "asarray",
-    _adopt,
+    _adopt_as,
     lambda result, *, dtype: (result.shape, dtype),
     cost=CHEAP,
     user_code=True,  # converting what a function returned may call its methods, and wait
@@ -90,7 +96,7 @@ def asarray(
             With False, memory is borrowed, and must not change while an op may read it.
         shape: Only for the handle of a function, whose result must have this shape and `dtype`.
     """
-    if type(obj) is Tensor and dtype is device is copy is shape is None:
+    if type(obj) is Tensor and dtype is None and device is None and copy is None and not shape:
         return obj
     check_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
@@ -189,10 +195,10 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     if not isinstance(x, Tensor):
         _refuse_masked(type(x))
         x = np.from_dlpack(x, device=None if device is None else "cpu")
+    check_device(device)
     try:
-        return asarray(x, device=device, copy=copy is not False)
+        return asarray(x, copy=copy is not False)
     except ValueError as error:
-        check_device(device)
         raise BufferError(str(error)) from None
 
 

@@ -127,9 +127,8 @@ def ones_like(
 ) -> Tensor:
     """`ones`, with the shape of `x` and by default its dtype."""
     x = asarray(x)
-    return full_like(
-        x, _ONE[as_dtype(x.dtype if dtype is None else dtype)], dtype=dtype, device=device
-    )
+    one = _ONE[as_dtype(x.dtype if dtype is None else dtype)]
+    return full_like(x, one, dtype=one.dtype, device=device)
 
 
 def zeros_like(
@@ -155,7 +154,7 @@ def _eye_example(draw: Sampler) -> Example:
 
 EYE = opaque(
     "eye",
-    lambda *, shape, k, dtype: np.eye(*shape, k=k, dtype=dtype),
+    lambda *, shape, k, dtype: np.eye(shape[0], shape[1], k, dtype),
     lambda *, shape, k, dtype: _new_spec("eye", shape, dtype),
     cost=CHEAP,
     example=_eye_example,
@@ -178,7 +177,7 @@ def eye(
 
 
 def _arange(start: Array, stop: Array, step: Array, *, length: int, dtype: DType) -> Array:
-    return np.arange(start.item(), stop.item(), step.item(), dtype)
+    return np.arange(start.item(), stop.item(), step.item(), dtype=dtype)
 
 
 def _arange_example(draw: Sampler) -> Example:

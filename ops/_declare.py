@@ -1,6 +1,5 @@
 """Short ways to declare an op of each kind. `Op` says what the options mean."""
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from .._op import Kind, Op, register
 from .._spec import DType, Shape, Spec
+from ._axes import int_tuple
 from ._examples import Example, Sampler
 from ._tracing import trace
 
@@ -24,10 +24,7 @@ def declare(name: str, kind: Kind, **options: Any) -> Op:
 
 def as_shape(shape: int | Sequence[int]) -> Shape:
     """A length or several, as a tuple of Python ints."""
-    lengths: Any = shape
-    if type(shape) is not tuple and not (np.iterable(shape) and getattr(shape, "ndim", 1)):
-        lengths = (shape,)
-    result = tuple(map(operator.index, lengths))
+    result = int_tuple(shape)
     if result and min(result) < 0:
         raise ValueError(f"shape {result} has a negative length")
     return result
@@ -50,16 +47,21 @@ def loop_dtypes(name: str, ufunc: np.ufunc, *kinds: Any) -> tuple[DType, ...]:
         raise TypeError(f"{name} is not defined for {listed}") from error
 
 
-def elementwise(
+def elementwise(name: str, ufunc: np.ufunc, cost: float = MODERATE, **options: Any) -> Op:
+    """An op that a ufunc with one result computes. Examples keep to `domain` and `kinds`."""
+    return register(elementwise_op(name, ufunc, cost, **options))
+
+
+def elementwise_op(
     name: str,
     ufunc: np.ufunc,
-    cost: float = MODERATE,
+    cost: float,
     *,
     domain: tuple[float, float] = (-3, 3),
     kinds: str = "biufc",
     **options: Any,
 ) -> Op:
-    """An op that a ufunc with one result computes. Examples keep to `domain` and `kinds`."""
+    """`elementwise`, not yet registered."""
 
     def rule(*specs: Spec) -> tuple[Shape, DType]:
         dtypes = loop_dtypes(name, ufunc, *(spec.dtype for spec in specs))
@@ -75,7 +77,7 @@ def elementwise(
         return [draw.array(each, dtype, *domain) for each in shapes], {}
 
     options = {"rule": rule, "promote": promote, "example": example, **options}
-    return declare(name, Kind.ELEMENTWISE, ufunc=ufunc, cost=cost, **options)
+    return Op(name, Kind.ELEMENTWISE, ufunc=ufunc, cost=cost, **options)
 
 
 def reduction(name: str, ufunc: np.ufunc, **options: Any) -> Op:

@@ -55,7 +55,7 @@ DTYPES = (
     *(float16, float32, float64, complex64, complex128),
 )
 
-_NATIVE = {dtype.newbyteorder(order): dtype for dtype in DTYPES for order in "<>"}
+_NATIVE = {dtype.newbyteorder(order): dtype for dtype in DTYPES for order in ("<", ">")}
 _REFUSED_KINDS = {
     "O": "Python objects",
     "S": "strings",
@@ -66,14 +66,18 @@ _REFUSED_KINDS = {
 }
 
 
-def as_dtype(dtype: DTypeLike) -> DType:
+class UnsupportedDTypeError(TypeError):
+    """NumPy has the dtype, and tensors do not."""
+
+
+def as_dtype(dtype: DTypeLike | None) -> DType:
     """The native dtype that `dtype` stands for. Raises `TypeError` if tensors cannot have it."""
     given = np.dtype(dtype)
     try:
         return _NATIVE[given]
     except KeyError:
         content = "records" if given.names else _REFUSED_KINDS.get(given.kind, "these values")
-        raise TypeError(
+        raise UnsupportedDTypeError(
             f"a tensor cannot hold {content} (dtype {given}); "
             "convert to bool, or to an integer, float or complex dtype of up to 64 bits a part"
         ) from None

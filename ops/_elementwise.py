@@ -1,6 +1,7 @@
 """The array API's elementwise functions."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -435,7 +436,8 @@ def tan(x: Operand, /) -> Tensor:
 
 def tanh(x: Operand, /) -> Tensor:
     """The hyperbolic tangent."""
-    return apply(TANH, x)
+    x = asarray(x)
+    return apply(COMPLEX_TANH if x._spec.dtype.kind == "c" else TANH, x)
 
 
 def trunc(x: Operand, /) -> Tensor:
@@ -501,14 +503,38 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
             return apply(SQUARE, x1)
         if x2 < 0 and x1.dtype.kind in "biu":
             raise ValueError(f"pow: {x1.dtype} to the negative power {x2}; make either a float")
+    elif type(x2) is not float or x2 == 0.5:
+        x1, x2 = as_operand(x1), as_operand(x2)
+        if _is_float(x1) and _is_float(x2) and _may_repeat(x2, x1):
+            return apply_binary(STANDARD_POW, x1, x2)
     return apply_binary(POW, x1, x2)
+
+
+def _may_repeat(x: Tensor | complex, other: Tensor | complex) -> bool:
+    """Whether NumPy's inner loop may see one element of `x` throughout."""
+    if not isinstance(x, Tensor) or x._spec.size <= 1 or not x._spec.contiguous:
+        return True
+    return isinstance(other, Tensor) and other.ndim > 0 and other._spec.shape != x._spec.shape
+
+
+def _float_and_scalar(draw: Sampler) -> Example:
+    dtype = draw.dtype("f")
+    return [draw.array(draw.shape(), dtype, 0.5, 9), np.array(draw.choice([0.5, 1.7]), dtype)], {}
+
+
+@composite("standard_pow", reference=np.power, promote=POW.promote, example=_float_and_scalar)
+def STANDARD_POW(x1: Tensor, x2: Tensor) -> Tensor:
+    """For a repeated exponent of 0.5 NumPy takes a square root, which is wrong at -inf and -0."""
+    is_root, x1_like = x2 == 0.5, partial(asarray, dtype=x1.dtype)
+    base = where(x1 == where(is_root, x1_like(-math.inf), math.nan), math.inf, x1)
+    return apply(POW, base + where(is_root, x1_like(0.0), -0.0), x2)
 
 
 @composite(
     "standard_floor_divide",
     reference=lambda a, b: np.where(np.isinf(a) | np.isinf(b), a / b, a // b),
     promote=FLOOR_DIVIDE.promote,
-    example=lambda draw: ([draw.array(draw.shape(), draw.dtype("f")), np.float16([0.7])], {}),
+    example=_float_and_scalar,
 )
 def STANDARD_FLOOR_DIVIDE(x1: Tensor, x2: Tensor) -> Tensor:
     """NumPy gives NaN for `inf // 1` and -1 for `1 // -inf`. The standard wants the quotient."""
@@ -540,6 +566,14 @@ def _complex_example(draw: Sampler) -> Example:
 def COMPLEX_EXPM1(x: Tensor) -> Tensor:
     """NumPy misses the standard's values at zero, infinity and NaN, which `exp` has right."""
     return where(logical_and(isfinite(x), x != 0), apply(EXPM1, x), exp(x) - 1)
+
+
+@composite("complex_tanh", reference=np.tanh, example=_complex_example)
+def COMPLEX_TANH(x: Tensor) -> Tensor:
+    """At infinity the standard gives the imaginary zero the operand's sign, and NumPy may not."""
+    result = apply(TANH, x)
+    flipped = signbit(apply(IMAG, result)) != signbit(apply(IMAG, x))
+    return where(isinf(apply(REAL, x)) & flipped, conj(result), result)
 
 
 def expm1(x: Operand, /) -> Tensor:

@@ -57,7 +57,10 @@ def _in_place(function: Binary, op: Op | None) -> Binary:
     def assign(self: Tensor, other: Any) -> Tensor:
         if op is not None and type(self._aliases) is not View:
             other = ew.as_operand(other)
-            if _keeps_spec(op, self._spec, other._spec if type(other) is Tensor else type(other)):
+            if type(other) is Tensor and other._aliases is not None:
+                other._current()  # a view that is taken again may come in another layout
+            kind: Any = other._spec if type(other) is Tensor else type(other)
+            if _keeps_spec(op, self._spec, kind):
                 update(self, op, other)
                 return self
         store(function.__name__, function(self, other), self)
@@ -73,19 +76,17 @@ def _keeps_spec(op: Op, target: Spec, other: Spec | type) -> bool:
         return False
     operand = Tensor(None, other) if isinstance(other, Spec) else other()
     output = prepare(op, (Tensor(None, target), operand), {})[0].output
-    return (output.dtype, output.shape, output.strides) == (
-        target.dtype,
-        target.shape,
-        target.strides,
+    return all(
+        getattr(output, key) == getattr(target, key) for key in ("dtype", "shape", "strides")
     )
 
 
-def store(name: str, result: Tensor, target: Tensor) -> None:
+def store(name: str, result: Tensor, target: Tensor, *, broadcasts: bool = False) -> None:
     """Assign an op's result to `target`, by NumPy's rules for `out=`."""
     if not np.can_cast(result.dtype, target.dtype, "same_kind"):
         raise TypeError(f"{name} gives {result.dtype}, which cannot be stored in {target.dtype}")
-    known = result._spec.known and target._spec.known
-    if result.ndim > target.ndim or (known and name == "matmul" and result.shape != target.shape):
+    exact = not broadcasts and result._spec.known and target._spec.known
+    if result.ndim > target.ndim or (exact and result.shape != target.shape):
         raise ValueError(f"{name} gives {result._spec}, which does not fit in {target._spec}")
     target[...] = result
 
@@ -106,39 +107,43 @@ def _define(name: str, method: Callable[..., Any]) -> None:
     setattr(Tensor, method.__name__, method)
 
 
-# With no op, the function chooses one from its operands.
-_ARITHMETIC: dict[str, tuple[Binary, Op | None]] = {
-    "add": (ew.add, ew.ADD),
-    "sub": (ew.subtract, ew.SUBTRACT),
-    "mul": (ew.multiply, ew.MULTIPLY),
-    "truediv": (ew.divide, ew.DIVIDE),
-    "floordiv": (ew.floor_divide, None),
-    "mod": (ew.remainder, ew.REMAINDER),
-    "pow": (ew.pow, None),
-    "matmul": (matmul, MATMUL),
-    "and": (ew.bitwise_and, ew.BITWISE_AND),
-    "or": (ew.bitwise_or, ew.BITWISE_OR),
-    "xor": (ew.bitwise_xor, ew.BITWISE_XOR),
-    "lshift": (ew.bitwise_left_shift, ew.BITWISE_LEFT_SHIFT),
-    "rshift": (ew.bitwise_right_shift, ew.BITWISE_RIGHT_SHIFT),
-}
-_COMPARISONS = {
-    "eq": ew.equal,
-    "ne": ew.not_equal,
-    "lt": ew.less,
-    "le": ew.less_equal,
-    "gt": ew.greater,
-    "ge": ew.greater_equal,
-}
-_UNARY = {"abs": ew.ABS, "invert": ew.BITWISE_INVERT, "neg": ew.NEGATIVE, "pos": ew.POSITIVE}
+def _define_all() -> None:
+    # With no op, the function chooses one from its operands.
+    arithmetic: dict[str, tuple[Binary, Op | None]] = {
+        "add": (ew.add, ew.ADD),
+        "sub": (ew.subtract, ew.SUBTRACT),
+        "mul": (ew.multiply, ew.MULTIPLY),
+        "truediv": (ew.divide, ew.DIVIDE),
+        "floordiv": (ew.floor_divide, None),
+        "mod": (ew.remainder, ew.REMAINDER),
+        "pow": (ew.pow, None),
+        "matmul": (matmul, MATMUL),
+        "and": (ew.bitwise_and, ew.BITWISE_AND),
+        "or": (ew.bitwise_or, ew.BITWISE_OR),
+        "xor": (ew.bitwise_xor, ew.BITWISE_XOR),
+        "lshift": (ew.bitwise_left_shift, ew.BITWISE_LEFT_SHIFT),
+        "rshift": (ew.bitwise_right_shift, ew.BITWISE_RIGHT_SHIFT),
+    }
+    comparisons = {
+        "eq": ew.equal,
+        "ne": ew.not_equal,
+        "lt": ew.less,
+        "le": ew.less_equal,
+        "gt": ew.greater,
+        "ge": ew.greater_equal,
+    }
+    unary = {"abs": ew.ABS, "invert": ew.BITWISE_INVERT, "neg": ew.NEGATIVE, "pos": ew.POSITIVE}
 
-for _name, (_function, _op) in _ARITHMETIC.items():
-    _define(_name, _forward(_function) if _op is None else _direct(_op))
-    _define(f"r{_name}", _reflected(_function))
-    _define(f"i{_name}", _in_place(_function, _op))
-for _name, _function in _COMPARISONS.items():
-    _define(_name, _forward(_function))
-for _name, _op in _UNARY.items():
-    _define(_name, _unary(_op))
-_define("divmod", _forward(_divmod))
-_define("rdivmod", _reflected(_divmod))
+    for name, (function, op) in arithmetic.items():
+        _define(name, _forward(function) if op is None else _direct(op))
+        _define(f"r{name}", _reflected(function))
+        _define(f"i{name}", _in_place(function, op))
+    for name, function in comparisons.items():
+        _define(name, _forward(function))
+    for name, op in unary.items():
+        _define(name, _unary(op))
+    _define("divmod", _forward(_divmod))
+    _define("rdivmod", _reflected(_divmod))
+
+
+_define_all()

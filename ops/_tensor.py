@@ -4,18 +4,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import ops
 from .._handle import Handle
 from .._node import Node
 from .._spec import Array, DType, Shape, Spec, spec_like
 from ._device import CPU, Device, DeviceLike, check_device
+from ._methods import ArrayMethods
+from ._protocols import Protocols
 
 if TYPE_CHECKING:
     from ._aliasing import Aliases
     from ._dispatch import Operand
 
 
-class Tensor(Handle[Array]):
+class Tensor(ArrayMethods, Protocols, Handle[Array]):
     """An array that may not have been computed yet. Its shape and dtype are known at once."""
 
     __slots__ = ("_aliases", "_spec")
@@ -52,7 +53,7 @@ class Tensor(Handle[Array]):
         if type(value) is not np.ndarray:
             raise TypeError("a traced tensor has no value")
         view = value.view()
-        view.setflags(False)
+        view.setflags(False)  # type: ignore[call-arg]  # `write=` takes twice as long
         return view
 
     def _nbytes(self) -> int:
@@ -80,6 +81,14 @@ class Tensor(Handle[Array]):
         return self._spec.size if self._spec.known else self.result().size
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
     def device(self) -> Device:
         return CPU
 
@@ -90,21 +99,30 @@ class Tensor(Handle[Array]):
             raise ValueError(f"{CPU} has no streams; executors order the work")
         return self
 
-    @property
-    def T(self) -> "Tensor":
-        """A view with the axes reversed."""
-        return ops.permute_dims(self, tuple(reversed(range(self.ndim))))
-
-    @property
-    def mT(self) -> "Tensor":
-        """A view with the last two axes swapped."""
-        return ops.matrix_transpose(self)
-
     def __getitem__(self, key: Any, /) -> "Tensor":
-        return ops._indexing.getitem(self, key)
+        return _indexing.getitem(self, key)
 
     def __setitem__(self, key: Any, value: "Operand", /) -> None:
-        ops._indexing.setitem(self, key, value)
+        _indexing.setitem(self, key, value)
+
+    def _is_traced(self) -> bool:
+        return type(self._current()) not in (np.ndarray, Node)
+
+    def __repr__(self) -> str:
+        """The values if they are there, or else why not. It neither waits nor submits."""
+        source, view, steps = self._source, self._aliases, []
+        if source is _aliasing.STALE and type(view) is _aliasing.View:
+            source, steps = view.base._source, view.chain()
+        snapshot = Tensor(source, self._spec)
+        state, value = snapshot._state(), snapshot._current()
+        if type(value) is not np.ndarray:
+            return f"<Tensor {self._spec} {'traced' if snapshot._is_traced() else state}>"
+        for step in steps:
+            assert step.op.reference is not None
+            value = step.op.reference(value, **step.settings)
+        values = np.array2string(np.asarray(value), separator=", ", prefix="Tensor(")
+        elided = value.size == 0 or value.size > np.get_printoptions()["threshold"]
+        return f"Tensor({values}, {f'shape={value.shape}, ' if elided else ''}dtype={self.dtype})"
 
     __hash__ = object.__hash__  # by identity, as for any handle, although `==` is elementwise
 
@@ -131,4 +149,4 @@ class Tensor(Handle[Array]):
 
 
 # Tensors are made by ops and have ops as methods. These come last to close that circle.
-from . import _aliasing, _operators  # noqa: E402, F401
+from . import _aliasing, _indexing, _operators  # noqa: E402, F401

@@ -1,0 +1,226 @@
+"""Users' own ops: `define_op`, and the op of any ufunc."""
+
+import inspect
+import operator
+from collections.abc import Callable
+from functools import lru_cache, partial, update_wrapper
+from typing import Any, overload
+
+import numpy as np
+
+from .._node import count_references
+from .._op import Kind, Op, registry
+from .._spec import UNKNOWN, Array, DType, Shape, Spec, spec_of
+from ._conversion import adopt
+from ._declare import DEAR, as_shape, broadcast_shape, elementwise_op, loop_dtypes
+from ._dispatch import Operand, apply
+from ._dtypes import as_dtype
+from ._tensor import Tensor
+
+__all__ = ["CustomOp", "define_op"]
+
+_user_names: set[str] = set()
+
+
+class CustomOp:
+    """What `define_op` returns. Call it with operands by position and attributes by keyword.
+
+    Attributes:
+        op: the declaration, by which other parts of eagerly know the op.
+    """
+
+    def __init__(self, op: Op, function: Callable[..., Any]) -> None:
+        update_wrapper(self, function, updated=())
+        self.op = op
+
+    def __call__(self, /, *operands: Operand, **attributes: Any) -> Any:
+        if not attributes:
+            return apply(self.op, *operands)
+        if not self.op.user_code:
+            raise TypeError(f"{self.op.name} takes no keywords, and got {', '.join(attributes)}")
+        plain = {key: _plain(self.op.name, key, value) for key, value in attributes.items()}
+        # Calls are cached by their attributes, and the function may tell 1 from 1.0 and True.
+        return apply(self.op, *operands, **plain, _spelling=repr(plain))
+
+    def __repr__(self) -> str:
+        return repr(self.op)
+
+
+@overload
+def define_op(
+    function: Callable[..., Any],
+    /,
+    *,
+    rule: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> CustomOp: ...
+@overload
+def define_op(
+    *, rule: Callable[..., Any] | None = None, name: str | None = None
+) -> Callable[[Callable[..., Any]], CustomOp]: ...
+def define_op(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    rule: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> Any:
+    """Make a tensor op of a NumPy function or a ufunc. It also works as a decorator.
+
+    Args:
+        function: Takes read-only arrays and keyword attributes, and returns an array or a tuple of
+            them. It runs on a worker thread.
+        rule: Takes the same arguments, but each operand has only `shape`, `dtype`, `ndim` and
+            `size`. It returns `(shape, dtype)`, or a list of those for several results. A length
+            that depends on data is None. By default the one result has the operands' broadcast
+            shape and promoted dtype. A ufunc needs no rule.
+        name: What errors and statuses call the op. By default it is the function's name.
+    """
+    if function is None:
+        return partial(define_op, rule=rule, name=name)
+    if not callable(function):
+        raise TypeError(f"define_op needs a function or a ufunc, not {function!r}")
+    if rule is None and isinstance(getattr(function, "ufunc", function), np.ufunc):
+        op = op_of_ufunc(function) if name is None else _define_ufunc(function, name)
+    else:
+        name = name or getattr(function, "__name__", type(function).__name__)
+        op = _define_function(function, rule, _free_name(str(name)))
+    return CustomOp(op, function)
+
+
+def _free_name(name: str) -> str:
+    """A name that no built-in op has."""
+    return f"user.{name}" if name in registry and name not in _user_names else name
+
+
+def _register(op: Op) -> Op:
+    """An earlier op of that name goes on working for whoever holds it."""
+    _user_names.add(op.name)
+    registry[op.name] = op
+    return op
+
+
+def _plain(name: str, key: str, value: Any) -> Any:
+    """An attribute as data that cannot change before the op runs."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str | np.dtype):
+        return value
+    if isinstance(value, tuple | list):
+        return tuple(_plain(name, key, item) for item in value)
+    if isinstance(value, type) and issubclass(value, np.generic | int | float | complex):
+        return np.dtype(value)
+    raise TypeError(
+        f"{name}: attribute {key!r} is a {type(value).__name__}, not None, a number, a string, "
+        "a dtype or a tuple of those; pass arrays by position"
+    )
+
+
+def _define_function(
+    function: Callable[..., Any], rule: Callable[..., Any] | None, name: str
+) -> Op:
+    def checked_rule(*specs: Spec, _spelling: str = "", **attributes: Any) -> Spec | list[Spec]:
+        _check_arguments(name, function, specs, attributes)
+        if rule is None:
+            if not specs:
+                raise TypeError(f"{name} has no operands to take its shape from; give it a rule")
+            dtype = np.result_type(*(spec.dtype for spec in specs))
+            return spec_of(broadcast_shape(name, *specs), dtype)
+        return _declared(name, rule(*specs, **attributes))
+
+    def run(*arrays: Array, _spelling: str = "", **attributes: Any) -> Any:
+        results = [function(*map(Tensor._present, arrays), **attributes)]
+        several = isinstance(results[0], tuple | list)
+        if several:
+            results = list(results[0])
+        # The engine reuses what it is given, and the function may reuse what it kept.
+        shared = [count > 0 for count in count_references(results)]
+        owned = tuple(map(_own, results, shared))
+        return owned if several else owned[0]
+
+    return _register(Op(name, Kind.OPAQUE, rule=checked_rule, reference=run, user_code=True))
+
+
+def _own(result: Any, shared: bool) -> Array:
+    if result is None:
+        raise TypeError("the op's function returned None instead of an array")
+    if type(result) is np.ndarray and result.flags.owndata and not shared:
+        return result
+    return adopt(result)
+
+
+def _check_arguments(
+    name: str, function: Callable[..., Any], specs: tuple[Spec, ...], attributes: dict[str, Any]
+) -> None:
+    try:
+        inspect.signature(function).bind(*specs, **attributes)
+    except ValueError:
+        pass  # a compiled function need not have a signature
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}") from None
+
+
+def _declared(name: str, declaration: Any) -> Spec | list[Spec]:
+    """What a user's rule returned, as specs in C order."""
+
+    def one(result: Any) -> Spec:
+        shape, dtype = (result.shape, result.dtype) if isinstance(result, Spec) else result
+        if dtype is None:
+            raise TypeError("the dtype is None")
+        lengths = list(shape) if np.iterable(shape) else [shape]
+        as_shape([length for length in lengths if length is not None])
+        shape = tuple(UNKNOWN if n is None else operator.index(n) for n in lengths)
+        return spec_of(shape, as_dtype(dtype))
+
+    try:
+        if isinstance(declaration, Spec) or not isinstance(declaration[-1], tuple | list | Spec):
+            return one(declaration)
+        return [one(result) for result in declaration]
+    except (TypeError, ValueError, IndexError) as error:
+        raise TypeError(
+            f"the rule of {name} returned {declaration!r}, "
+            f"not (shape, dtype) or a list of those: {error}"
+        ) from None
+
+
+@lru_cache(maxsize=1024)
+def op_of_ufunc(ufunc: Any) -> Op:
+    """The built-in op that `ufunc` computes, or else a new one."""
+    for op in tuple(registry.values()):
+        if op.ufunc is ufunc and op.kind is Kind.ELEMENTWISE and op.name not in _user_names:
+            return op
+    return _define_ufunc(ufunc, ufunc.__name__)
+
+
+def is_elementwise(ufunc: np.ufunc) -> bool:
+    """Whether `ufunc` works element by element on numbers, as far as it has loops yet."""
+    return ufunc.signature is None and not (ufunc.types and all("O" in t for t in ufunc.types))
+
+
+def _define_ufunc(function: Any, name: str) -> Op:
+    ufunc: np.ufunc = getattr(function, "ufunc", function)  # Numba wraps its own
+    if not is_elementwise(ufunc):
+        raise TypeError(
+            f"the ufunc {name} works on {'whole axes' if ufunc.signature else 'Python objects'}; "
+            "give define_op a rule, and a function that returns arrays of numbers"
+        )
+    name = _free_name(name)
+
+    def loop(*kinds: Any) -> tuple[DType, ...]:
+        if len(kinds) != ufunc.nin:
+            raise TypeError(f"{name} takes {ufunc.nin} operands, and got {len(kinds)}")
+        if function is not ufunc:  # Numba compiles a loop on the first call that needs it
+            function(*(kind() if isinstance(kind, type) else np.empty(0, kind) for kind in kinds))
+        return tuple(map(as_dtype, loop_dtypes(name, ufunc, *kinds)))
+
+    def promote(*kinds: Any) -> tuple[DType, ...]:
+        return loop(*kinds)[: ufunc.nin]
+
+    def rule(*specs: Spec) -> tuple[Shape, DType] | list[tuple[Shape, DType]]:
+        dtypes = loop(*(spec.dtype for spec in specs))[ufunc.nin :]
+        results = [(broadcast_shape(name, *specs), dtype) for dtype in dtypes]
+        return results if ufunc.nout > 1 else results[0]
+
+    if ufunc.nout > 1:
+        return _register(Op(name, Kind.OPAQUE, rule, ufunc, cost=2 * DEAR, promote=promote))
+    return _register(elementwise_op(name, ufunc, 2 * DEAR, rule=rule, promote=promote))

@@ -1,0 +1,158 @@
+"""What happens when a NumPy function or a ufunc is called with a tensor.
+
+It becomes an op if there is one with the same meaning. Otherwise NumPy computes on the values.
+"""
+
+import inspect
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from .._nest import replace
+from ._custom import is_elementwise, op_of_ufunc
+from ._dispatch import apply
+from ._dtypes import UnsupportedDTypeError
+from ._elementwise import compare
+from ._numpy_equivalents import equivalent_of
+from ._operators import store
+from ._tensor import Tensor
+
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+_COMMON = frozenset({Tensor, np.ndarray, bool, int, float, complex})
+_WRITE_TO_FIRST = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
+_REDUCTIONS: dict[np.ufunc, str] = {
+    np.add: "sum",
+    np.multiply: "prod",
+    np.maximum: "max",
+    np.minimum: "min",
+    np.logical_and: "all",
+    np.logical_or: "any",
+}
+_ACCUMULATIONS: dict[np.ufunc, str] = {np.add: "cumsum", np.multiply: "cumprod"}
+
+
+def call_ufunc(
+    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    outputs = kwargs.get("out", ())
+    others = set(map(type, (*inputs, *outputs))) - _COMMON
+    if others and any(_overrides(kind, "__array_ufunc__") for kind in others):
+        return NotImplemented
+    if _are_plain(others) and all(type(output) is Tensor for output in outputs):
+        settings = {key: value for key, value in kwargs.items() if key != "out"}
+        try:
+            results = _ufunc_as_op(ufunc, method, inputs, settings)
+        except UnsupportedDTypeError:
+            results = NotImplemented
+        if results is not NotImplemented:
+            if not outputs:
+                return results
+            for result, output in zip(
+                results if ufunc.nout > 1 else [results], outputs, strict=True
+            ):
+                store(
+                    ufunc.__name__,
+                    result,
+                    output,
+                    broadcasts=method == "__call__" and not ufunc.signature,
+                )
+            return outputs if ufunc.nout > 1 else outputs[0]
+    return _on_values(getattr(ufunc, method), inputs, kwargs, writes_to_first=method == "at")
+
+
+def _ufunc_as_op(
+    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], settings: dict[str, Any]
+) -> Any:
+    if method == "__call__" and not settings:
+        if ufunc is np.matmul:
+            return ops.matmul(*inputs)
+        if ufunc is np.vecdot:
+            return ops.vecdot(*inputs)
+        if _has_op(ufunc):
+            op = op_of_ufunc(ufunc)
+            return compare(op, *inputs) if ufunc in _COMPARISONS else apply(op, *inputs)
+    name = {"reduce": _REDUCTIONS, "accumulate": _ACCUMULATIONS}.get(method, {}).get(ufunc)
+    if name is None or not ops.asarray(inputs[0]).ndim:
+        return NotImplemented
+    return _try(getattr(Tensor, name), inputs, {"axis": 0, **settings})
+
+
+@lru_cache(maxsize=1024)
+def _has_op(ufunc: np.ufunc) -> bool:
+    return is_elementwise(ufunc) and bool(ufunc.types)
+
+
+def call_function(
+    function: Callable[..., Any],
+    types: Collection[type],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    others = set(types) - _COMMON
+    if others and any(_overrides(kind, "__array_function__") for kind in others):
+        return NotImplemented
+    equivalent = equivalent_of(function)
+    if equivalent is not None and _are_plain(others):
+        given = {key: value for key, value in kwargs.items() if key != "out" or value is not None}
+        result = _try(equivalent, args, given)
+        if result is not NotImplemented:
+            return result
+    return _on_values(function, args, kwargs, writes_to_first=function in _WRITE_TO_FIRST)
+
+
+def _overrides(kind: type, protocol: str) -> bool:
+    """Whether `kind` is another library's array, which NumPy will ask next."""
+    return hasattr(kind, protocol) and not issubclass(kind, np.ndarray)
+
+
+def _are_plain(kinds: Collection[type]) -> bool:
+    """Whether nothing is lost by making tensors of them, as a mask or a unit would be."""
+    return not any(issubclass(kind, np.ndarray) and kind is not np.memmap for kind in kinds)
+
+
+def _try(equivalent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not _accepts(equivalent, len(args), tuple(kwargs)):
+        return NotImplemented
+    try:
+        return equivalent(*args, **kwargs)
+    except UnsupportedDTypeError:
+        return NotImplemented
+
+
+@lru_cache(maxsize=1024)
+def _accepts(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def _on_values(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    writes_to_first: bool,
+) -> Any:
+    """Wait, and let NumPy compute. It writes to copies of tensors, which are then assigned."""
+    targets: list[tuple[Tensor, Any]] = []
+
+    def writable(tensor: Tensor) -> Any:
+        targets.append((tensor, tensor.result().copy()))
+        return targets[-1][1]
+
+    def restore(item: Any) -> Any:
+        return next((tensor for tensor, array in targets if array is item), item)
+
+    if writes_to_first and args and isinstance(args[0], Tensor):
+        args = (writable(args[0]), *args[1:])
+    if "out" in kwargs:
+        kwargs = {**kwargs, "out": replace(kwargs["out"], Tensor, writable)}
+    args, kwargs = replace((args, kwargs), Tensor, Tensor.result)
+    result = function(*args, **kwargs)
+    for tensor, array in targets:
+        tensor[...] = array
+    return replace(result, np.ndarray, restore) if targets else result

@@ -1,0 +1,113 @@
+"""For each NumPy function that ops can stand in for, a function with its parameters and meaning.
+
+One may leave out parameters, or return NotImplemented. NumPy then computes on the values.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from ._tensor import Tensor
+
+# Where ours takes an argument at all, it has NumPy's position or name, meaning and default.
+_SAME = {
+    "numpy": """
+        astype broadcast_arrays broadcast_to can_cast count_nonzero diff empty_like expand_dims
+        full_like imag matrix_transpose moveaxis nonzero ones_like real result_type take_along_axis
+        tile unique_all unique_counts unique_inverse unique_values unstack zeros_like
+        cumulative_prod cumulative_sum isin meshgrid
+    """,
+    "numpy.linalg": """
+        cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power
+        matrix_transpose outer qr slogdet solve svd svdvals tensordot trace vecdot vector_norm
+    """,
+    "numpy.fft": """
+        fft fftn fftshift hfft ifft ifftn ifftshift ihfft irfft irfftn rfft rfftn
+    """,
+}
+_METHODS = """
+    all any argmax argmin argsort cumprod cumsum dot max mean min prod ravel repeat round squeeze
+    std sum swapaxes take var
+"""
+
+
+@lru_cache(maxsize=1024)
+def equivalent_of(function: Callable[..., Any]) -> Any:
+    """None if there is none. It goes by name, so that NumPy's submodules need not be imported."""
+    module, name = function.__module__, function.__name__
+    if name in _SAME.get(module, "").split():
+        return getattr(ops if module == "numpy" else getattr(ops, module.split(".")[1]), name)
+    if module == "numpy":
+        return getattr(Tensor, name) if name in _METHODS.split() else _ADAPTED.get(name)
+    return _norm if (module, name) == ("numpy.linalg", "norm") else None
+
+
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    return Tensor.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
+
+
+def _einsum(subscripts: Any, *operands: Any) -> Any:
+    return ops.einsum(subscripts, *operands) if isinstance(subscripts, str) else NotImplemented
+
+
+def _join_at_least(ndim: int, tup: Any) -> Tensor:
+    arrays = [ops.asarray(array) for array in tup]
+    arrays = [x if x.ndim >= ndim else x[(None,) * (ndim - x.ndim)] for x in arrays]
+    return ops.concat(arrays, axis=1 if ndim == 1 and arrays[0].ndim > 1 else 0)
+
+
+def _sort(a: Tensor, axis: int | None = -1, *, stable: bool | None = None) -> Tensor:
+    return ops.sort(a.ravel() if axis is None else a, axis=axis or 0, stable=bool(stable))
+
+
+def _unique(array: Tensor) -> Any:
+    """NumPy's `unique` makes one value of all NaNs, and the standard's does not."""
+    return ops.unique_values(array) if array.dtype.kind in "biu" else NotImplemented
+
+
+def _where(condition: Any, *branches: Any) -> Any:
+    return ops.where(condition, *branches) if branches else ops.nonzero(condition)
+
+
+def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    if ord is None or isinstance(axis, int | np.integer) or (axis is None and x.ndim == 1):
+        return ops.linalg.vector_norm(
+            x, axis=axis, keepdims=keepdims, ord=2 if ord is None else ord
+        )
+    if axis is None and x.ndim == 2:
+        return ops.linalg.matrix_norm(x, keepdims=keepdims, ord=ord)
+    return NotImplemented
+
+
+_ADAPTED: dict[str, Callable[..., Any]] = {
+    "amax": Tensor.max,
+    "amin": Tensor.min,
+    "around": Tensor.round,
+    "clip": _clip,
+    "concatenate": lambda arrays, axis=0: ops.concat(arrays, axis=axis),
+    "copy": lambda a: ops.astype(a, a.dtype),
+    "einsum": _einsum,
+    "flip": lambda m, axis=None: ops.flip(m, axis=axis),
+    "hstack": partial(_join_at_least, 1),
+    "iscomplexobj": lambda x: x.dtype.kind == "c",
+    "isrealobj": lambda x: x.dtype.kind != "c",
+    "ndim": lambda a: a.ndim,
+    "outer": lambda a, b: ops.reshape(a, (-1, 1)) * ops.reshape(b, (1, -1)),
+    "reshape": lambda a, shape, *, copy=None: a.reshape(shape, copy=copy),
+    "roll": lambda a, shift, axis=None: ops.roll(a, shift, axis=axis),
+    "searchsorted": lambda a, v, side="left": ops.searchsorted(a, v, side=side),
+    "shape": lambda a: a.shape,
+    "size": lambda a: a.size,
+    "sort": _sort,
+    "stack": lambda arrays, axis=0: ops.stack(arrays, axis=axis),
+    "tensordot": lambda a, b, axes=2: ops.tensordot(a, b, axes=axes),
+    "transpose": lambda a, axes=None: a.transpose(axes),
+    "tril": lambda m, k=0: ops.tril(m, k=k) if m.ndim > 1 else NotImplemented,
+    "triu": lambda m, k=0: ops.triu(m, k=k) if m.ndim > 1 else NotImplemented,
+    "unique": _unique,
+    "vstack": partial(_join_at_least, 2),
+    "where": _where,
+}

@@ -1,0 +1,139 @@
+# mypy: disable-error-code="misc"
+"""How Python, NumPy and DLPack consumers read a tensor. Whatever needs the value waits for it."""
+
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import ops
+from .._spec import Array
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+_DLPACK_CPU = (1, 0)
+
+
+class Protocols:
+    """Part of `Tensor`."""
+
+    __slots__ = ()
+
+    def item(self: "Tensor", *index: Any) -> Any:
+        """Wait, and give the only element, or the one at `index`, as a Python number."""
+        return self.result().item(*index)
+
+    def tolist(self: "Tensor") -> Any:
+        """Wait, and give the elements as nested lists of Python numbers."""
+        return self.result().tolist()
+
+    def tobytes(self: "Tensor") -> bytes:
+        """Wait, and give the elements' bytes in C order."""
+        return self.result().tobytes()
+
+    def __bool__(self: "Tensor") -> bool:
+        if self.size != 1:
+            raise ValueError(f"the truth of a {self._spec} tensor is ambiguous; use `any` or `all`")
+        return bool(self.result())
+
+    def __int__(self: "Tensor") -> int:
+        return int(_number(self))
+
+    def __float__(self: "Tensor") -> float:
+        return float(_number(self))
+
+    def __complex__(self: "Tensor") -> complex:
+        return complex(_number(self))
+
+    def __index__(self: "Tensor") -> int:
+        if self.dtype.kind not in "iu":
+            raise TypeError(f"only an integer tensor can be an index, and this is {self._spec}")
+        return operator.index(_number(self))
+
+    def __round__(self: "Tensor", ndigits: int | None = None) -> Any:
+        return round(_number(self), ndigits)
+
+    def __len__(self: "Tensor") -> int:
+        if not self.ndim:
+            raise TypeError("a 0-d tensor has no length, and cannot be iterated over")
+        return self.shape[0]
+
+    def __iter__(self: "Tensor") -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self: "Tensor", value: object) -> bool:
+        matches: Any = self == value
+        return matches is not False and bool(ops.any(matches))
+
+    def __str__(self: "Tensor") -> str:
+        return repr(self) if self._is_traced() else str(self.result())
+
+    def __format__(self: "Tensor", spec: str) -> str:
+        return format(self.result(), spec) if spec else str(self)
+
+    def __copy__(self: "Tensor") -> "Tensor":
+        return self.copy()
+
+    def __deepcopy__(self: "Tensor", memo: dict[int, Any]) -> "Tensor":
+        return self.copy()
+
+    def __reduce__(self: "Tensor") -> tuple[Any, ...]:
+        return ops.asarray, (self.result(),)
+
+    def __array__(
+        self: "Tensor", dtype: DTypeLike | None = None, copy: bool | None = None
+    ) -> Array:
+        return np.array(self.result(), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
+        return ops._numpy_calls.call_ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(
+        self,
+        func: Callable[..., Any],
+        types: Collection[type],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        return ops._numpy_calls.call_function(func, types, args, kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        versions = ops._inspection.API_VERSIONS
+        if api_version is not None and api_version not in versions:
+            raise ValueError(f"array API version {api_version!r} is not one of {versions}")
+        return sys.modules["eagerly"]
+
+    def __dlpack__(
+        self: "Tensor",
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Export a copy; or with `copy=False`, the tensor's own memory, marked read-only.
+
+        The mark alone is no protection, since PyTorch for one ignores it. DLPack before 1.0 has no
+        such mark, so a consumer of that always gets a copy.
+        """
+        if dl_device is not None and tuple(dl_device) != _DLPACK_CPU:
+            raise BufferError(f"a tensor cannot be exported to DLPack device {dl_device}")
+        value = self.result()
+        if copy is not False or max_version is None or max_version[0] < 1:
+            return value.__dlpack__(stream=stream, max_version=max_version, copy=True)
+        return value.__dlpack__(stream=stream, max_version=max_version, copy=False)
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+
+def _number(tensor: "Tensor") -> Any:
+    if tensor.ndim:
+        raise TypeError(f"only a 0-d tensor is a number, and this is {tensor._spec}; use `item`")
+    return tensor.result().item()
