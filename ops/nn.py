@@ -1,1 +1,302 @@
-"""To be written."""
+"""The parts of neural networks. None overflows, or makes a NaN, on the way to a finite result.
+
+Integers are computed as float64, and float16 by way of float32.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from .. import ops
+from .._op import Op
+from .._spec import Array, Shape
+from ._convolution import avg_pool2d, conv2d, max_pool2d
+from ._declare import CHEAP, elementwise, opaque
+from ._dispatch import Operand, apply
+from ._erf import GELU_FLOAT32, erf
+from ._examples import Example, Sampler
+from ._layers import layer
+from ._tensor import Tensor
+
+__all__ = [
+    "avg_pool2d",
+    "conv2d",
+    "cross_entropy",
+    "gelu",
+    "layer_norm",
+    "log_softmax",
+    "logsumexp",
+    "max_pool2d",
+    "relu",
+    "sigmoid",
+    "softmax",
+    "softplus",
+]
+
+_SATURATED = 40.0  # from here on 1 + exp(x) is exp(x), even in float64; float32 holds exp(2 * 40)
+
+
+def _special() -> Any:
+    import scipy.special
+
+    return scipy.special
+
+
+def _activation_example(draw: Sampler) -> Example:
+    return [draw.array(draw.shape(), draw.dtype("f"), -6, 6)], {}
+
+
+def _relu_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(), draw.dtype("if"))
+    return [x, np.zeros((), x.dtype)], {}
+
+
+RELU = elementwise("relu", np.maximum, CHEAP, example=_relu_example)
+"""`maximum(x, 0)`, but an op apart, because at a tie none of its gradient goes to `x`."""
+
+
+def relu(x: Operand, /) -> Tensor:
+    """`maximum(x, 0)`."""
+    x = ops.asarray(x)
+    if x.dtype.kind == "c":
+        raise TypeError(f"relu is not defined for {x.dtype}")
+    return apply(RELU, x, 0)
+
+
+@layer("sigmoid", lambda x: _special().expit(x), _activation_example)
+def SIGMOID(x: Tensor) -> Tensor:
+    odds = ops.exp(ops.minimum(x, _SATURATED))
+    return odds / (odds + 1)
+
+
+def sigmoid(x: Operand, /) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return apply(SIGMOID, x)
+
+
+@layer("softplus", lambda x: np.logaddexp(x, 0), _activation_example)
+def SOFTPLUS(x: Tensor) -> Tensor:
+    return ops.where(x > _SATURATED, x, ops.log1p(ops.exp(ops.minimum(x, 2 * _SATURATED))))
+
+
+def softplus(x: Operand, /) -> Tensor:
+    """`log(1 + exp(x))`."""
+    return apply(SOFTPLUS, x)
+
+
+def _plain_gelu(x: Array, *, approximate: bool) -> Any:
+    if approximate:
+        return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    return x * _special().ndtr(x)
+
+
+@layer(
+    "gelu",
+    _plain_gelu,
+    lambda draw: (_activation_example(draw)[0], {"approximate": draw.choice([False, True])}),
+)
+def GELU(x: Tensor, *, approximate: bool) -> Tensor:
+    if x.dtype == np.float32 and not approximate:
+        return apply(GELU_FLOAT32, x)
+    x = ops.maximum(x, -_SATURATED)
+    if approximate:
+        near, slope = ops.minimum(x, _SATURATED), math.sqrt(2 / math.pi)
+        step = ops.tanh(near * (near * near * (0.044715 * slope) + slope))
+    else:
+        step = erf(x * math.sqrt(0.5))
+    return x * (step * 0.5 + 0.5)
+
+
+def gelu(x: Operand, /, approximate: bool | Literal["none", "tanh"] = False) -> Tensor:
+    """`x` times the normal distribution function of `x`; or if `approximate`, its tanh form."""
+    if approximate not in (False, True, "none", "tanh"):
+        raise ValueError(f"gelu: approximate must be a bool, 'none' or 'tanh', not {approximate!r}")
+    return apply(GELU, x, approximate=approximate in (True, "tanh"))
+
+
+def _exponentials(x: Tensor, axis: Shape) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's peak, `x` less that peak, the exponentials of that, and each row's sum of those."""
+    if all(x.shape[index] for index in axis):
+        peak = ops.max(x, axis=axis, keepdims=True)
+    else:
+        peak = ops.sum(x, axis=axis, keepdims=True) - math.inf
+    huge = float(np.finfo(x.dtype).max)  # stands in for infinity, whose differences are NaN
+    shifted = ops.minimum(x, huge) - ops.maximum(ops.minimum(peak, huge), -huge)
+    powers = ops.exp(shifted)
+    # A sum is at least 1, but for a row of -inf, where it is 0 and must not divide.
+    return peak, shifted, powers, ops.maximum(ops.sum(powers, axis=axis, keepdims=True), 0.5)
+
+
+def _rows_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(min_dims=1, min_side=1), draw.dtype("f"))
+    return [x], {"axis": draw.choice([(x.ndim - 1,), draw.axes(x.shape) or (0,)])}
+
+
+def _logsumexp_example(draw: Sampler) -> Example:
+    operands, attrs = _rows_example(draw)
+    return operands, {**attrs, "keepdims": draw.choice([False, True])}
+
+
+@layer("softmax", lambda x, axis: _special().softmax(x, axis), _rows_example)
+def SOFTMAX(x: Tensor, *, axis: Shape) -> Tensor:
+    _, _, powers, total = _exponentials(x, axis)
+    return powers / total
+
+
+@layer("log_softmax", lambda x, axis: _special().log_softmax(x, axis), _rows_example)
+def LOG_SOFTMAX(x: Tensor, *, axis: Shape) -> Tensor:
+    _, shifted, _, total = _exponentials(x, axis)
+    return shifted - ops.log(total)
+
+
+@layer("logsumexp", lambda x, **attrs: _special().logsumexp(x, **attrs), _logsumexp_example)
+def LOGSUMEXP(x: Tensor, *, axis: Shape, keepdims: bool) -> Tensor:
+    peak, _, _, total = _exponentials(x, axis)
+    # The branch gives a row of -inf a gradient of 0.
+    result = ops.where(peak == -math.inf, -math.inf, peak + ops.log(total))
+    return result if keepdims else ops.squeeze(result, axis=axis)
+
+
+def _over(op: Op, x: Operand, axis: int | Sequence[int] | None, **attrs: Any) -> Tensor:
+    x = ops.asarray(x)
+    if type(axis) is int:
+        return apply(op, x, axis=(normalize_axis_index(axis, x.ndim, op.name),), **attrs)
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim, op.name)
+    return apply(op, x, axis=tuple(sorted(axes)), **attrs)
+
+
+def softmax(x: Operand, /, axis: int | Sequence[int] | None = -1) -> Tensor:
+    """`exp(x) / sum(exp(x))` along `axis`. A row that is all -inf gives zeros."""
+    return _over(SOFTMAX, x, axis)
+
+
+def log_softmax(x: Operand, /, axis: int | Sequence[int] | None = -1) -> Tensor:
+    """`log(softmax(x))`, which stays finite where `softmax` rounds to 0."""
+    return _over(LOG_SOFTMAX, x, axis)
+
+
+def logsumexp(
+    x: Operand, /, axis: int | Sequence[int] | None = None, *, keepdims: bool = False
+) -> Tensor:
+    """`log(sum(exp(x)))` over `axis`, or over all axes."""
+    return _over(LOGSUMEXP, x, axis, keepdims=bool(keepdims))
+
+
+def _plain_layer_norm(x: Array, *affine: Array, eps: float, weighted: bool) -> Any:
+    result = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
+    return _scale_and_shift(result, affine, weighted)
+
+
+def _scale_and_shift(x: Any, affine: Sequence[Any], weighted: bool) -> Any:
+    return functools.reduce(operator.add, affine[weighted:], x * affine[0] if weighted else x)
+
+
+def _layer_norm_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(min_dims=1, min_side=3), draw.dtype("f"))
+    weighted, biased = draw.choice([False, True]), draw.choice([False, True])
+    affine = [draw.array(x.shape[-1:], x.dtype) for _ in range(weighted + biased)]
+    return [x, *affine], {"eps": 1e-5, "weighted": weighted}
+
+
+@layer("layer_norm", _plain_layer_norm, _layer_norm_example)
+def LAYER_NORM(x: Tensor, *affine: Tensor, eps: float, weighted: bool) -> Tensor:
+    if not x.ndim or any(each.shape != x.shape[-1:] for each in affine):
+        shapes = [each.shape for each in affine]
+        raise ValueError(f"layer_norm: shape {x.shape} needs a last axis to match each of {shapes}")
+    count = x.shape[-1]
+    if not count:
+        return x * 1
+    # Centre on the middle of each row's range, so that a constant row is exactly 0, and shrink rows
+    # whose squares could overflow. Those still dwarf `eps`, so the result is the same.
+    top = ops.max(x, axis=-1, keepdims=True) * 0.5
+    bottom = ops.min(x, axis=-1, keepdims=True) * 0.5
+    limit = float(np.finfo(x.dtype).max) ** 0.3
+    x = (x - (top + bottom)) * (limit / ops.maximum(top - bottom, limit))
+    x = x - ops.sum(x, axis=-1, keepdims=True) / count
+    scale = 1 / ops.sqrt(ops.sum(x * x, axis=-1, keepdims=True) / count + eps)
+    result: Tensor = _scale_and_shift(x * scale, affine, weighted)
+    return result
+
+
+def layer_norm(
+    x: Operand, /, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
+) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis."""
+    if not eps >= 0:
+        raise ValueError(f"layer_norm: eps must not be negative, but is {eps}")
+    affine = [each for each in (weight, bias) if each is not None]
+    return apply(LAYER_NORM, x, *affine, eps=float(eps), weighted=weight is not None)
+
+
+def _check_labels(labels: Array, *, classes: int) -> Array:
+    indices = labels.astype(np.int64)
+    if indices.view(np.uint64).max(initial=0) >= classes and labels.size:  # negatives look huge
+        label = labels[(labels < 0) | (labels >= classes)][0]
+        raise IndexError(f"label {label} is out of range for {classes} classes")
+    return indices
+
+
+CHECK_LABELS = opaque(
+    "check_labels",
+    _check_labels,
+    lambda labels, *, classes: (labels.shape, np.int64),
+    example=lambda draw: ([draw.array(draw.shape(), draw.dtype("iu"), 0, 3)], {"classes": 4}),
+)
+
+_REDUCTIONS: dict[str, Callable[[Any], Any]] = {
+    "mean": lambda losses: losses.mean(),
+    "sum": lambda losses: losses.sum(),
+    "none": lambda losses: losses,
+}
+
+
+def _plain_cross_entropy(logits: Array, labels: Array, *, axis: int, reduction: str) -> Any:
+    logs = _special().log_softmax(logits, axis)
+    picked = np.take_along_axis(logs, np.expand_dims(labels, axis), axis)
+    return _REDUCTIONS[reduction](-picked.squeeze(axis))
+
+
+def _cross_entropy_example(draw: Sampler) -> Example:
+    logits = draw.array(draw.shape(min_dims=1, min_side=1), draw.dtype("f"))
+    labels = draw.array(logits.shape[:-1], np.dtype(np.int64), 0, logits.shape[-1] - 1)
+    return [logits, labels], {"axis": logits.ndim - 1, "reduction": draw.choice([*_REDUCTIONS])}
+
+
+@layer("cross_entropy", _plain_cross_entropy, _cross_entropy_example, floats=1)
+def CROSS_ENTROPY(logits: Tensor, labels: Tensor, *, axis: int, reduction: str) -> Tensor:
+    if labels.dtype.kind not in "iu":
+        raise TypeError(f"cross_entropy needs integer labels, not {labels.dtype}")
+    if labels.shape != (expected := logits.shape[:axis] + logits.shape[axis + 1 :]):
+        raise ValueError(
+            f"cross_entropy: logits of shape {logits.shape}, with classes on axis {axis}, need "
+            f"labels of shape {expected}, not {labels.shape}"
+        )
+    indices = ops.expand_dims(apply(CHECK_LABELS, labels, classes=logits.shape[axis]), axis=axis)
+    _, shifted, _, total = _exponentials(logits, (axis,))
+    losses = ops.log(total) - ops.take_along_axis(shifted, indices, axis=axis)
+    result: Tensor = _REDUCTIONS[reduction](ops.squeeze(losses, axis=axis))
+    return result
+
+
+def cross_entropy(
+    logits: Operand,
+    labels: Operand,
+    /,
+    *,
+    axis: int = -1,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+) -> Tensor:
+    """`-log_softmax(logits)` at each integer label, with the classes along `axis`.
+
+    A label that is negative or too large is an `IndexError`, which arrives late.
+    """
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction must be one of {[*_REDUCTIONS]}, not {reduction!r}")
+    logits = ops.asarray(logits)
+    axis = normalize_axis_index(axis, logits.ndim, "cross_entropy")
+    return apply(CROSS_ENTROPY, logits, labels, axis=axis, reduction=reduction)

@@ -1,0 +1,40 @@
+"""Declaring the composites of `nn`, which all treat dtypes alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from .._op import Op
+from ._declare import composite
+from ._examples import Example, Sampler
+
+
+def layer(
+    name: str,
+    reference: Callable[..., Any],
+    example: Callable[[Sampler], Example],
+    floats: int | None = None,
+) -> Callable[[Callable[..., Any]], Op]:
+    """`composite`, where the function and `reference` get float32 or float64 operands, all alike.
+
+    If `floats` is given, only so many of the first operands are converted.
+    """
+
+    def widened(function: Callable[..., Any], astype: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*operands: Any, **attrs: Any) -> Any:
+            numbers: Sequence[Any] = operands[:floats]
+            dtype = np.result_type(*(x.dtype for x in numbers), 1.0)
+            if dtype.kind == "c":
+                raise TypeError(f"{name} is not defined for {dtype}")
+            wide = [astype(x, np.result_type(dtype, np.float32), copy=False) for x in numbers]
+            return astype(function(*wide, *operands[len(wide) :], **attrs), dtype, copy=False)
+
+        return call
+
+    def decorate(function: Callable[..., Any]) -> Op:
+        declare = composite(name, reference=widened(reference, np.astype), example=example)
+        return declare(widened(function, lambda *args, copy: ops.astype(*args, copy=copy)))
+
+    return decorate
