@@ -1,1 +1,350 @@
-"""To be written."""
+"""Random tensors, whose values depend on the seed and on the order of the calls, and nothing else.
+
+Each draw takes the next key of its generator at the call, and queues a pure op on that key. So it
+does not matter when, or on which executor, the op runs.
+"""
+
+import hashlib
+import math
+import operator
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
+
+from .. import ops
+from .._op import Op
+from .._spec import Array, DType, Shape, Spec
+from ._declare import opaque
+from ._dispatch import Operand, apply, constant
+from ._examples import Example, Sampler
+from ._tensor import Tensor
+
+__all__ = [
+    "Generator",
+    "bernoulli",
+    "choice",
+    "default_rng",
+    "exponential",
+    "integers",
+    "normal",
+    "permutation",
+    "random",
+    "seed",
+    "standard_normal",
+    "uniform",
+]
+
+Seed: TypeAlias = int | Sequence[int] | None
+Size: TypeAlias = int | Sequence[int] | None
+
+_KEY_DTYPE = np.dtype(np.uint64)
+_INT64 = np.dtype(np.int64)
+
+_lock = threading.Lock()  # guards every generator's count of keys
+_process_salt = os.urandom(16)  # part of every unseeded key
+_scratch = threading.local()
+
+
+def _after_fork() -> None:
+    global _lock, _process_salt
+    _lock, _process_salt = threading.Lock(), os.urandom(16)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _stream(key: Array) -> "np.random.Generator":
+    """NumPy's generator, started from `key`. Each thread reuses one, as a new one costs 15 us."""
+    try:
+        stream: np.random.Generator = _scratch.stream
+    except AttributeError:
+        stream = _scratch.stream = np.random.Generator(np.random.PCG64DXSM(0))
+    a, b, c, d = key.tolist()
+    stream.bit_generator.state = {
+        "bit_generator": "PCG64DXSM",
+        "state": {"state": a << 64 | b, "inc": c << 64 | d | 1},
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
+    return stream
+
+
+def _distribution(
+    name: str,
+    sample: Callable[..., Any],
+    cost: float,
+    example: Callable[[Sampler], Example],
+) -> Op:
+    """An op of a key and further operands, whose attributes `shape` and `dtype` are its result's."""
+
+    def reference(key: Array, *operands: Array, **attrs: Any) -> Any:
+        return sample(_stream(key), *operands, **attrs)
+
+    def rule(*specs: Spec, shape: Shape, dtype: DType, **attrs: Any) -> tuple[Shape, DType]:
+        return shape, dtype
+
+    def total_cost(*specs: Spec, shape: Shape, **attrs: Any) -> float:
+        return 3000 + cost * (math.prod(shape) + sum(spec.size for spec in specs))
+
+    def keyed_example(draw: Sampler) -> Example:
+        operands, attrs = example(draw)
+        return [draw.array((4,), _KEY_DTYPE, 0, 2**62), *operands], attrs
+
+    return opaque(f"random_{name}", reference, rule, cost=total_cost, example=keyed_example)
+
+
+def _floats(name: str, method: str, cost: float) -> Op:
+    return _distribution(
+        name,
+        lambda stream, *, shape, dtype: getattr(stream, method)(shape, dtype),
+        cost,
+        lambda draw: ([], {"shape": draw.shape(), "dtype": draw.dtype("f", half=False)}),
+    )
+
+
+def _integers_example(draw: Sampler) -> Example:
+    dtype = draw.dtype("iu")
+    attrs = {"shape": draw.shape(), "dtype": dtype, "endpoint": draw.choice([False, True])}
+    return [np.array(1, dtype), np.array(9, dtype)], attrs
+
+
+def _choice_example(draw: Sampler) -> Example:
+    shape = draw.shape()
+    count = math.prod(shape) + 2
+    attrs = {"shape": shape, "dtype": _INT64, "count": count, "replace": draw.choice([False, True])}
+    return draw.choice([[], [np.full(count, 1 / count)]]), attrs
+
+
+RANDOM_UNIFORM = _floats("uniform", "random", 3)
+RANDOM_NORMAL = _floats("normal", "standard_normal", 10)
+RANDOM_EXPONENTIAL = _floats("exponential", "standard_exponential", 6)
+RANDOM_INTEGERS = _distribution(
+    "integers",
+    lambda stream, low, high, *, shape, **attrs: stream.integers(low, high, shape, **attrs),
+    5,
+    _integers_example,
+)
+RANDOM_CHOICE = _distribution(
+    "choice",
+    lambda stream, p=None, *, shape, dtype, count, replace: stream.choice(count, shape, replace, p),
+    40,
+    _choice_example,
+)
+"""Indices below `count`, with the probabilities in the second operand if there is one."""
+RANDOM_PERMUTATION = _distribution(
+    "permutation",
+    lambda stream, *, shape, dtype: stream.permutation(*shape),
+    12,
+    lambda draw: ([], {"shape": draw.shape(1, 1), "dtype": _INT64}),
+)
+
+
+def _shape(size: Size, *parameters: Any) -> Shape:
+    """The shape of a draw: `size`, to which the parameters must broadcast, or else theirs."""
+    shapes = [each.shape for each in parameters if isinstance(each, Tensor)]
+    if size is None:
+        return np.broadcast_shapes(*shapes)
+    shape = tuple(map(operator.index, size if isinstance(size, Sequence) else (size,)))
+    if min(shape, default=0) < 0:
+        raise ValueError(f"size {shape} has a negative length")
+    if shapes and np.broadcast_shapes(shape, *shapes) != shape:
+        raise ValueError(f"parameters of shapes {shapes} cannot be broadcast to size {shape}")
+    return shape
+
+
+def _float_dtype(dtype: DTypeLike) -> DType:
+    resolved = np.dtype(dtype)
+    if resolved not in (np.float64, np.float32):
+        raise TypeError(f"random floats are float32 or float64, not {resolved}")
+    return resolved
+
+
+def _parameter(
+    name: str, value: Operand, dtype: DType, low: float = -math.inf, high: float = math.inf
+) -> float | Tensor:
+    """A Python float or a tensor of `dtype`. Only what is not a tensor can be checked unawaited."""
+    if isinstance(value, int | float):
+        valid = low <= value <= high
+    else:
+        valid = isinstance(value, Tensor) or bool(np.all(np.clip(value, low, high) == value))
+    if not valid:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+    return float(value) if isinstance(value, int | float) else ops.asarray(value, dtype=dtype)
+
+
+def _rescale(x: Tensor, scale: float | Tensor, shift: float | Tensor) -> Tensor:
+    if isinstance(scale, Tensor) or scale != 1:
+        x = x * scale
+    return x + shift if isinstance(shift, Tensor) or shift != 0 else x
+
+
+class Generator:
+    """A stream of random tensors, with the methods of NumPy's `Generator` but other values.
+
+    It may be shared by threads, copied and pickled. Without a seed, no two generators or processes
+    draw alike, even after a fork.
+    """
+
+    def __init__(self, seed: Seed = None) -> None:
+        self.seed(seed)
+
+    def seed(self, seed: Seed = None) -> None:
+        """Start again from an integer, a sequence of integers, or with None, fresh entropy."""
+        if seed is None:
+            secret = os.urandom(16)
+        else:
+            words = seed if isinstance(seed, Sequence) else [seed]
+            secret = b",".join(b"%x" % operator.index(word) for word in words)
+        with _lock:
+            self._secret, self._seeded, self._count = secret, seed is not None, 0
+
+    def _next_digest(self) -> bytes:
+        with _lock:
+            self._count += 1
+            message = b"%b:%d" % (self._secret, self._count)
+        return hashlib.blake2s(message + (b"" if self._seeded else _process_salt)).digest()
+
+    def _draw(self, op: Op, *operands: Operand, **attrs: Any) -> Tensor:
+        return apply(op, _next_key(self), *operands, **attrs)
+
+    def spawn(self, n_children: int) -> "list[Generator]":
+        """Independent generators: one for each thread makes draws from threads repeatable too."""
+        children = [Generator() for _ in range(n_children)]
+        for child in children:
+            child._secret, child._seeded = self._next_digest(), self._seeded
+        return children
+
+    def random(self, size: Size = None, dtype: DTypeLike = np.float64) -> Tensor:
+        """Uniform floats from 0 up to, but not including, 1."""
+        return self._draw(RANDOM_UNIFORM, shape=_shape(size), dtype=_float_dtype(dtype))
+
+    def standard_normal(self, size: Size = None, dtype: DTypeLike = np.float64) -> Tensor:
+        """Normal floats with mean 0 and standard deviation 1."""
+        return self._draw(RANDOM_NORMAL, shape=_shape(size), dtype=_float_dtype(dtype))
+
+    def uniform(
+        self,
+        low: Operand = 0.0,
+        high: Operand = 1.0,
+        size: Size = None,
+        dtype: DTypeLike = np.float64,
+    ) -> Tensor:
+        """Uniform floats from `low` to `high`."""
+        dtype = _float_dtype(dtype)
+        start, end = _parameter("low", low, dtype), _parameter("high", high, dtype)
+        return _rescale(self.random(_shape(size, start, end), dtype), end - start, start)
+
+    def normal(
+        self,
+        loc: Operand = 0.0,
+        scale: Operand = 1.0,
+        size: Size = None,
+        dtype: DTypeLike = np.float64,
+    ) -> Tensor:
+        """Normal floats with mean `loc` and standard deviation `scale`."""
+        dtype = _float_dtype(dtype)
+        mean, spread = _parameter("loc", loc, dtype), _parameter("scale", scale, dtype, 0)
+        return _rescale(self.standard_normal(_shape(size, mean, spread), dtype), spread, mean)
+
+    def exponential(
+        self, scale: Operand = 1.0, size: Size = None, dtype: DTypeLike = np.float64
+    ) -> Tensor:
+        """Exponential floats with mean `scale`."""
+        dtype = _float_dtype(dtype)
+        mean = _parameter("scale", scale, dtype, 0)
+        draws = self._draw(RANDOM_EXPONENTIAL, shape=_shape(size, mean), dtype=dtype)
+        return _rescale(draws, mean, 0)
+
+    def bernoulli(self, p: Operand = 0.5, size: Size = None) -> Tensor:
+        """Booleans, each true with probability `p`."""
+        chance = _parameter("p", p, np.dtype(np.float64), 0, 1)
+        return self.random(_shape(size, chance)) < chance
+
+    def integers(
+        self,
+        low: Operand,
+        high: Operand | None = None,
+        size: Size = None,
+        dtype: DTypeLike = np.int64,
+        endpoint: bool = False,
+    ) -> Tensor:
+        """Integers from `low` up to `high`, which is included only if `endpoint`.
+
+        With no `high`, they are from 0 up to `low`.
+        """
+        dtype = np.dtype(dtype)
+        if dtype.kind not in "iu":
+            raise TypeError(f"integers needs an integer dtype, not {dtype}")
+        if high is None:
+            low, high = 0, low
+        if isinstance(low, int | np.integer) and isinstance(high, int | np.integer):
+            first, last = int(low), int(high) - (not endpoint)
+            if first > last:
+                raise ValueError(f"integers: there are none from {low} up to {high}")
+            bounds = [constant(np.array(bound, dtype)) for bound in (first, last)]
+            shape, endpoint = _shape(size), True  # as `high` itself may not fit the dtype
+        else:
+            bounds = [ops.asarray(low), ops.asarray(high)]
+            if any(bound.dtype.kind not in "iu" for bound in bounds):
+                raise TypeError(f"integers needs integer bounds, not {[b.dtype for b in bounds]}")
+            shape = _shape(size, *bounds)
+        return self._draw(RANDOM_INTEGERS, *bounds, shape=shape, dtype=dtype, endpoint=bool(endpoint))
+
+    def permutation(self, x: Operand, axis: int = 0) -> Tensor:
+        """A copy of `x` shuffled along `axis`; or for an integer, `arange(x)` shuffled."""
+        if isinstance(x, int | np.integer):
+            return self._draw(RANDOM_PERMUTATION, shape=_shape(int(x)), dtype=_INT64)
+        x = ops.asarray(x)
+        axis = normalize_axis_index(axis, x.ndim, "permutation")
+        return ops.take(x, self.permutation(x.shape[axis]), axis=axis)
+
+    def choice(
+        self,
+        a: Operand,
+        size: Size = None,
+        replace: bool = True,
+        p: Operand | None = None,
+        axis: int = 0,
+    ) -> Tensor:
+        """Samples of `a` along `axis`, or for an integer of `arange(a)`, with probabilities `p`."""
+        if not isinstance(a, int | np.integer):
+            a = ops.asarray(a)
+            axis = normalize_axis_index(axis, a.ndim, "choice")
+            return a[(*[slice(None)] * axis, self.choice(a.shape[axis], size, replace, p))]
+        shape, weights = _shape(size), [] if p is None else [ops.asarray(p)]
+        wanted = math.prod(shape)
+        if a < (min(wanted, 1) if replace else wanted):
+            raise ValueError(f"choice cannot take {wanted} of {a} with replace={replace}")
+        if weights and weights[0].shape != (a,):
+            raise ValueError(f"choice: p must have shape ({a},), not {weights[0].shape}")
+        attrs = {"shape": shape, "dtype": _INT64, "count": int(a), "replace": bool(replace)}
+        return self._draw(RANDOM_CHOICE, *weights, **attrs)
+
+
+def _next_key(generator: Generator) -> Tensor:
+    """The one source of the keys that draws are made from."""
+    return constant(np.frombuffer(generator._next_digest(), _KEY_DTYPE).copy())
+
+
+def default_rng(seed: Seed | Generator = None) -> Generator:
+    """A new generator. Given a generator, that very one."""
+    return seed if isinstance(seed, Generator) else Generator(seed)
+
+
+_shared = Generator()
+seed = _shared.seed
+random = _shared.random
+standard_normal = _shared.standard_normal
+uniform = _shared.uniform
+normal = _shared.normal
+exponential = _shared.exponential
+bernoulli = _shared.bernoulli
+integers = _shared.integers
+permutation = _shared.permutation
+choice = _shared.choice
