@@ -92,7 +92,7 @@ def _widths(ndim: int, slides: Sequence[_Slide]) -> list[tuple[int, int]]:
 def _plain_patches(x: Array, slides: Sequence[_Slide], value: float) -> Array:
     x = np.pad(x, _widths(x.ndim, slides), constant_values=value)
     down, across = slides
-    patches = sliding_window_view(x, (down.span, across.span), (-2, -1))  # type: ignore[call-overload]
+    patches: Any = sliding_window_view(x, (down.span, across.span), (-2, -1))
     steps = down.stride, across.stride, down.dilation, across.dilation
     return np.asarray(patches[(..., *(slice(None, None, step) for step in steps))])
 
@@ -105,7 +105,9 @@ def _draw_images(draw: Sampler, channels: int) -> Array:
 def _convolution_slides(kernel: Shape, stride: Shape, dilation: Shape, padding: Any) -> Any:
     slides = map(_Slide, kernel[-2:], stride, dilation)
     if padding == "same":
-        return [slide._replace(before=(slide.span - 1) // 2, after=slide.span // 2) for slide in slides]
+        return [
+            slide._replace(before=(slide.span - 1) // 2, after=slide.span // 2) for slide in slides
+        ]
     return [slide._replace(before=n, after=n) for slide, n in zip(slides, padding, strict=True)]
 
 
@@ -256,7 +258,9 @@ def _divisors(shape: Shape, slides: Sequence[_Slide], count_include_pad: bool) -
 
 def _plain_avg_pool2d(x: Array, *, count_include_pad: bool, **attrs: Any) -> Any:
     slides = _pooling_slides(x.shape, **attrs)
-    return _plain_patches(x, slides, 0).sum((-2, -1)) / _divisors(x.shape, slides, count_include_pad)
+    return _plain_patches(x, slides, 0).sum((-2, -1)) / _divisors(
+        x.shape, slides, count_include_pad
+    )
 
 
 @layer(

@@ -51,7 +51,7 @@ def _single_precision(name: str, gelu: bool) -> Op:
     def example(draw: Sampler) -> Example:
         return [draw.array(draw.shape(), _FLOAT32, -5, 5)], {}
 
-    # The cost is NumPy's, which makes many passes: all but short arrays are best left to the engine.
+    # The cost is NumPy's, which makes many passes: long arrays are best left to the engine.
     formula = _formula(gelu)
     return declare(name, Kind.ELEMENTWISE, rule=rule, formula=formula, cost=DEAR, example=example)
 

@@ -41,7 +41,7 @@ def draw_matrices(draw: Sampler, square: bool = False) -> Array:
     if square:
         shape = (*shape[:-1], shape[-2])
     dtype, side = draw.dtype("fc", half=False), max(*shape[-2:], 1)
-    diagonal = np.eye(*shape[-2:]) * np.linspace(2, 6, shape[-1])
+    diagonal = np.eye(shape[-2], shape[-1]) * np.linspace(2, 6, shape[-1])
     return np.asarray(draw.array(shape, dtype, -1, 1) / (2 * side) + diagonal, dtype)
 
 

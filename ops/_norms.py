@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .. import ops
 from .._spec import Shape
+from ._axes import sorted_axes
 from ._declare import composite
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
@@ -79,10 +80,10 @@ def vector_norm(
 ) -> Tensor:
     """`sum(abs(x) ** ord) ** (1 / ord)` over `axis`, or over all axes. Order 0 counts nonzeros."""
     x = ops.asarray(x)
-    axes = range(x.ndim) if axis is None else sorted(normalize_axis_tuple(axis, x.ndim))
+    axes = sorted_axes("vector_norm", axis, x.ndim)
     if isinstance(ord, str):
         raise ValueError(f"vector_norm: ord must be a number, not {ord!r}")
-    return apply(VECTOR_NORM, x, axis=tuple(axes), keepdims=bool(keepdims), ord=float(ord))
+    return apply(VECTOR_NORM, x, axis=axes, keepdims=bool(keepdims), ord=float(ord))
 
 
 def matrix_norm(

@@ -116,7 +116,7 @@ def TENSORDOT(x1: Tensor, x2: Tensor, *, axes: tuple[Shape, Shape]) -> Tensor:
 def tensordot(
     x1: Operand, x2: Operand, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2
 ) -> Tensor:
-    """Sums of products over pairs of axes: those listed, or the last `axes` and the first `axes`."""
+    """Sums of products over pairs of axes: those listed, or so many last and first ones."""
     x1, x2 = ops.asarray(x1), ops.asarray(x2)
     if not isinstance(axes, Sequence):
         if not 0 <= axes <= min(x1.ndim, x2.ndim):

@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from .. import ops
 from .._op import Op
 from .._spec import Array, DType, Shape, Spec
+from ._axes import with_length
 from ._declare import opaque
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
@@ -63,7 +64,7 @@ def _transform(name: str) -> Op:
             n = 2 * (x.shape[axis] - 1) if name == "irfft" else x.shape[axis]
         if n < 1:
             raise ValueError(f"{name} of shape {x.shape} along axis {axis} would have {n} points")
-        shape = (*x.shape[:axis], n // 2 + 1 if name == "rfft" else n, *x.shape[axis + 1 :])
+        shape = with_length(x.shape, axis, n // 2 + 1 if name == "rfft" else n)
         return shape, transform(np.zeros(2, x.dtype), n=None, axis=0, norm=norm).dtype
 
     def cost(x: Spec, **attrs: Any) -> float:
@@ -129,7 +130,9 @@ def ihfft(
     return ops.conj(_along(RFFT, x, n, axis, _opposite(norm)))
 
 
-def _over_axes(name: str, last: Op, rest: Op, x: Operand, s: Ints, axes: Ints, norm: Norm) -> Tensor:
+def _over_axes(
+    name: str, last: Op, rest: Op, x: Operand, s: Ints, axes: Ints, norm: Norm
+) -> Tensor:
     """Apply `last` along the last of the axes and `rest` along the others, in NumPy's order."""
     x = ops.asarray(x)
     if axes is None:

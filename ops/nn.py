@@ -6,15 +6,15 @@ Integers are computed as float64, and float16 by way of float32.
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .. import ops
 from .._op import Op
 from .._spec import Array, Shape
+from ._axes import Ints, one_axis, sorted_axes
 from ._convolution import avg_pool2d, conv2d, max_pool2d
 from ._declare import CHEAP, elementwise, opaque
 from ._dispatch import Operand, apply
@@ -120,7 +120,7 @@ def gelu(x: Operand, /, approximate: bool | Literal["none", "tanh"] = False) -> 
 
 
 def _exponentials(x: Tensor, axis: Shape) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each row's peak, `x` less that peak, the exponentials of that, and each row's sum of those."""
+    """Each row's peak, `x` less that peak, the exponentials of that, and each row's sum."""
     if all(x.shape[index] for index in axis):
         peak = ops.max(x, axis=axis, keepdims=True)
     else:
@@ -162,27 +162,22 @@ def LOGSUMEXP(x: Tensor, *, axis: Shape, keepdims: bool) -> Tensor:
     return result if keepdims else ops.squeeze(result, axis=axis)
 
 
-def _over(op: Op, x: Operand, axis: int | Sequence[int] | None, **attrs: Any) -> Tensor:
+def _over(op: Op, x: Operand, axis: Ints | None, **attrs: Any) -> Tensor:
     x = ops.asarray(x)
-    if type(axis) is int:
-        return apply(op, x, axis=(normalize_axis_index(axis, x.ndim, op.name),), **attrs)
-    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim, op.name)
-    return apply(op, x, axis=tuple(sorted(axes)), **attrs)
+    return apply(op, x, axis=sorted_axes(op.name, axis, x.ndim), **attrs)
 
 
-def softmax(x: Operand, /, axis: int | Sequence[int] | None = -1) -> Tensor:
+def softmax(x: Operand, /, axis: Ints | None = -1) -> Tensor:
     """`exp(x) / sum(exp(x))` along `axis`. A row that is all -inf gives zeros."""
     return _over(SOFTMAX, x, axis)
 
 
-def log_softmax(x: Operand, /, axis: int | Sequence[int] | None = -1) -> Tensor:
+def log_softmax(x: Operand, /, axis: Ints | None = -1) -> Tensor:
     """`log(softmax(x))`, which stays finite where `softmax` rounds to 0."""
     return _over(LOG_SOFTMAX, x, axis)
 
 
-def logsumexp(
-    x: Operand, /, axis: int | Sequence[int] | None = None, *, keepdims: bool = False
-) -> Tensor:
+def logsumexp(x: Operand, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))` over `axis`, or over all axes."""
     return _over(LOGSUMEXP, x, axis, keepdims=bool(keepdims))
 
@@ -248,23 +243,19 @@ CHECK_LABELS = opaque(
     example=lambda draw: ([draw.array(draw.shape(), draw.dtype("iu"), 0, 3)], {"classes": 4}),
 )
 
-_REDUCTIONS: dict[str, Callable[[Any], Any]] = {
-    "mean": lambda losses: losses.mean(),
-    "sum": lambda losses: losses.sum(),
-    "none": lambda losses: losses,
-}
+_REDUCTIONS = ("mean", "sum", "none")
 
 
 def _plain_cross_entropy(logits: Array, labels: Array, *, axis: int, reduction: str) -> Any:
     logs = _special().log_softmax(logits, axis)
-    picked = np.take_along_axis(logs, np.expand_dims(labels, axis), axis)
-    return _REDUCTIONS[reduction](-picked.squeeze(axis))
+    losses = -np.take_along_axis(logs, np.expand_dims(labels, axis), axis).squeeze(axis)
+    return losses if reduction == "none" else getattr(np, reduction)(losses)
 
 
 def _cross_entropy_example(draw: Sampler) -> Example:
     logits = draw.array(draw.shape(min_dims=1, min_side=1), draw.dtype("f"))
     labels = draw.array(logits.shape[:-1], np.dtype(np.int64), 0, logits.shape[-1] - 1)
-    return [logits, labels], {"axis": logits.ndim - 1, "reduction": draw.choice([*_REDUCTIONS])}
+    return [logits, labels], {"axis": logits.ndim - 1, "reduction": draw.choice(_REDUCTIONS)}
 
 
 @layer("cross_entropy", _plain_cross_entropy, _cross_entropy_example, floats=1)
@@ -279,8 +270,9 @@ def CROSS_ENTROPY(logits: Tensor, labels: Tensor, *, axis: int, reduction: str) 
     indices = ops.expand_dims(apply(CHECK_LABELS, labels, classes=logits.shape[axis]), axis=axis)
     _, shifted, _, total = _exponentials(logits, (axis,))
     losses = ops.log(total) - ops.take_along_axis(shifted, indices, axis=axis)
-    result: Tensor = _REDUCTIONS[reduction](ops.squeeze(losses, axis=axis))
-    return result
+    if reduction == "none":
+        return ops.squeeze(losses, axis=axis)
+    return ops.mean(losses) if reduction == "mean" else ops.sum(losses)
 
 
 def cross_entropy(
@@ -296,7 +288,7 @@ def cross_entropy(
     A label that is negative or too large is an `IndexError`, which arrives late.
     """
     if reduction not in _REDUCTIONS:
-        raise ValueError(f"reduction must be one of {[*_REDUCTIONS]}, not {reduction!r}")
+        raise ValueError(f"reduction must be one of {_REDUCTIONS}, not {reduction!r}")
     logits = ops.asarray(logits)
-    axis = normalize_axis_index(axis, logits.ndim, "cross_entropy")
+    axis = one_axis("cross_entropy", axis, logits.ndim)
     return apply(CROSS_ENTROPY, logits, labels, axis=axis, reduction=reduction)

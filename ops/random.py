@@ -6,7 +6,6 @@ does not matter when, or on which executor, the op runs.
 
 import hashlib
 import math
-import operator
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from numpy.typing import DTypeLike
 from .. import ops
 from .._op import Op
 from .._spec import Array, DType, Shape, Spec
+from ._axes import int_tuple
 from ._declare import opaque
 from ._dispatch import Operand, apply, constant
 from ._examples import Example, Sampler
@@ -81,7 +81,7 @@ def _distribution(
     cost: float,
     example: Callable[[Sampler], Example],
 ) -> Op:
-    """An op of a key and further operands, whose attributes `shape` and `dtype` are its result's."""
+    """An op of a key and further operands. The attributes `shape` and `dtype` are its result's."""
 
     def reference(key: Array, *operands: Array, **attrs: Any) -> Any:
         return sample(_stream(key), *operands, **attrs)
@@ -150,7 +150,7 @@ def _shape(size: Size, *parameters: Any) -> Shape:
     shapes = [each.shape for each in parameters if isinstance(each, Tensor)]
     if size is None:
         return np.broadcast_shapes(*shapes)
-    shape = tuple(map(operator.index, size if isinstance(size, Sequence) else (size,)))
+    shape = int_tuple(size)
     if min(shape, default=0) < 0:
         raise ValueError(f"size {shape} has a negative length")
     if shapes and np.broadcast_shapes(shape, *shapes) != shape:
@@ -199,8 +199,7 @@ class Generator:
         if seed is None:
             secret = os.urandom(16)
         else:
-            words = seed if isinstance(seed, Sequence) else [seed]
-            secret = b",".join(b"%x" % operator.index(word) for word in words)
+            secret = b",".join(b"%x" % word for word in int_tuple(seed))
         with _lock:
             self._secret, self._seeded, self._count = secret, seed is not None, 0
 
@@ -294,7 +293,9 @@ class Generator:
             if any(bound.dtype.kind not in "iu" for bound in bounds):
                 raise TypeError(f"integers needs integer bounds, not {[b.dtype for b in bounds]}")
             shape = _shape(size, *bounds)
-        return self._draw(RANDOM_INTEGERS, *bounds, shape=shape, dtype=dtype, endpoint=bool(endpoint))
+        return self._draw(
+            RANDOM_INTEGERS, *bounds, shape=shape, dtype=dtype, endpoint=bool(endpoint)
+        )
 
     def permutation(self, x: Operand, axis: int = 0) -> Tensor:
         """A copy of `x` shuffled along `axis`; or for an integer, `arange(x)` shuffled."""

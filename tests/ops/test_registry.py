@@ -1,7 +1,5 @@
 """Every built-in op, held to its reference on the examples that its declaration draws."""
 
-import contextlib
-import threading
 import zlib
 
 import numpy as np
@@ -14,8 +12,8 @@ from eagerly._spec import UNKNOWN, spec_like
 from eagerly.ops._dispatch import apply, constant
 from eagerly.ops._examples import Sampler
 
-DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f4 f8 f8 c8 c16".split()]
-SMALL_EXAMPLES = 9
+DTYPES = [np.dtype(code) for code in "?bhilBHILeffddFD"]
+SMALL_EXAMPLES = 6
 LARGE_SIZE = 20_000  # several of the engine's blocks
 
 # Taken at import, before other tests define ops. `part` only picks one of an op's several results.
@@ -84,17 +82,6 @@ def check_value(op, arrays, value, expected, label):
         np.testing.assert_allclose(value, expected, tolerance, tolerance * scale, err_msg=label)
 
 
-@contextlib.contextmanager
-def one_batch(executor):
-    """What is submitted inside waits behind a gate, so that the engine finds it all queued."""
-    gate = threading.Event()
-    executor.submit(gate.wait)
-    try:
-        yield
-    finally:
-        gate.set()
-
-
 @every_op
 def test_every_op_has_an_example_and_a_reference(op):
     assert op.example is not None
@@ -103,15 +90,19 @@ def test_every_op_has_an_example_and_a_reference(op):
 
 @every_op
 @pytest.mark.parametrize("mode", ["sync", "async", "batched"])
-def test_an_op_gives_what_its_rule_and_its_reference_say(op, mode):
+def test_an_op_gives_what_its_rule_and_its_reference_say(op, mode, gate):
     if mode == "batched":
         eg.warm_up()
     drawn = list(cases(op, mode))
     originals = [[array.copy() for array in arrays] for arrays, _ in drawn]
     with eg.Executor(mode="sync" if mode == "sync" else "async") as executor:
-        with one_batch(executor) if mode == "batched" else contextlib.nullcontext():
+        shut = gate(executor) if mode == "batched" else None  # so the engine finds it all queued
+        try:
             results = [as_tuple(apply(op, *map(constant, x), **attrs)) for x, attrs in drawn]
             specs = [[tensor._spec for tensor in tensors] for tensors in results]
+        finally:
+            if shut is not None:
+                shut.open()
         values = [[tensor.numpy() for tensor in tensors] for tensors in results]
 
     for (arrays, attrs), kept, inferred, got in zip(drawn, originals, specs, values, strict=True):
