@@ -91,7 +91,7 @@ def reduction(name: str, ufunc: np.ufunc, **options: Any) -> Op:
         return tuple(1 if gone else n for gone, n in kept if keepdims or not gone), dtype
 
     def example(draw: Sampler) -> Example:
-        x = draw.array(draw.shape(min_side=ufunc.identity is None), draw.dtype())
+        x = draw.array(draw.shape(min_side=int(ufunc.identity is None)), draw.dtype())
         dtype = np.asarray(ufunc.reduce(np.ones(1, x.dtype))).dtype
         return [x], {
             "axis": draw.axes(x.shape),
