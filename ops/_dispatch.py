@@ -29,7 +29,8 @@ Operand: TypeAlias = Tensor | ArrayLike
 
 _SCALARS = frozenset({bool, int, float, complex})
 _MAX_CACHED_CALLS = 1024  # for each op
-_new = object.__new__
+# Python builds a bound method for each call on an imported name, at 40 ns apiece.
+_new, _ambient_now, _errstate_now = object.__new__, ambient.get, numpy_errstate.get
 
 
 class Interceptor(Protocol):
@@ -44,7 +45,7 @@ class Interceptor(Protocol):
 
 def apply(op: Op, /, *operands: Operand, **attrs: Any) -> Tensor:
     """Run `op` now, if that is cheaper than a hand-off and breaks no order, or else queue it."""
-    current = ambient.get()
+    current = _ambient_now()
     if current.interceptors:
         return _intercept(current, op, operands, attrs)  # type: ignore[no-any-return]
     call, sources, ready = prepare(op, operands, attrs)
@@ -56,14 +57,39 @@ def apply_several(op: Op, /, *operands: Operand, **attrs: Any) -> tuple[Tensor, 
     return apply(op, *operands, **attrs)  # type: ignore[return-value]
 
 
-def apply_binary(op: Op, left: Operand, right: Operand) -> Tensor:
-    """`apply`, with the commonest case spelt out: it halves what dispatch adds to a small op."""
-    if type(left) is Tensor and type(right) is Tensor:
-        call, current = op.calls.get((left._spec, right._spec)), ambient.get()
-        if call is not None and not current.interceptors:
-            first, second = left._source, right._source
-            if type(first) is ndarray and type(second) is ndarray:
-                return _launch(current, call, (first, second), True)
+def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
+    """`apply` for two operands and one result.
+
+    It spells out the run on the caller, which halves what dispatch adds to a small `a + b`.
+    """
+    if type(left) is Tensor:
+        first, left_kind = left._source, left._spec
+    else:
+        first, left_kind = left, type(left)
+    if type(right) is Tensor:
+        second, right_kind = right._source, right._spec
+    else:
+        second, right_kind = right, type(right)
+    call, current = op.calls.get((left_kind, right_kind)), _ambient_now()
+    if call is None or current.interceptors:
+        return apply(op, left, right)
+    if first is left:
+        first = _scalar_array(left, call.inputs[0])
+    if second is right:
+        second = _scalar_array(right, call.inputs[1])
+    if type(first) is ndarray and type(second) is ndarray:
+        queue = current.queue or defaults.queue
+        if call.inline and queue.idle and _errstate_now(None) is None:
+            tensor = _new(Tensor)  # `Tensor(value, spec)` is 0.1 us slower
+            try:
+                tensor._source = quiet().run(call.run, first, second)
+            except Exception:
+                return apply(op, left, right)
+            tensor._spec = call.output
+            tensor._aliases = None
+            queue.inline += 1
+            return tensor
+        return _launch(current, call, (first, second), True)
     return apply(op, left, right)
 
 
@@ -72,7 +98,7 @@ def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -
     # An op that finds the queue empty comes after all earlier nodes, and a node that another thread
     # submits meanwhile has no order with respect to it, so no lock is needed.
     if ready and call.inline and queue.idle:
-        errstate = numpy_errstate.get(None)
+        errstate = _errstate_now(None)
         if errstate is None or errstate is lenient_errstates[0]:
             try:
                 value = quiet().run(call.run, *sources)
@@ -83,9 +109,7 @@ def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -
                 spec = call.output
                 if spec.parts:
                     return tuple(map(Tensor, value, spec.parts))  # type: ignore[return-value]
-                tensor = _new(Tensor)  # `Tensor(value, spec)` is 0.1 us slower
-                tensor._source, tensor._spec, tensor._aliases = value, spec, None
-                return tensor
+                return Tensor(value, spec)
     node = Node(queue, current_client(), current.work, tuple(sources), call.nbytes, call)
     node.errstate = strict_errstate()
     submit(node)
