@@ -114,7 +114,7 @@ def update(base: Tensor, op: Op, /, *operands: Any, **settings: Any) -> None:
     """
     if not (base._spec.contiguous or base._spec.dense):
         base._become(_copy(base))  # so that the old value, which may come back, has the new layout
-    _expire(base)  # first, because a view's hold on the buffer stops it from being written in place
+    expire_views(base)  # first, because a view's hold on the buffer prevents writing in place
     if op.overwrite is None or not _overwrite_now(base, op, operands, settings):
         result = apply(op, base, *operands, **settings)
         if type(result._source) is Node:
@@ -122,7 +122,7 @@ def update(base: Tensor, op: Op, /, *operands: Any, **settings: Any) -> None:
         if base._spec.known and not result._spec.known:
             result._spec = base._spec  # only an operand's length depends on data
         base._become(result)
-    _expire(base)  # an operand may have been taken again
+    expire_views(base)  # an operand may have been taken again
 
 
 def _overwrite_now(base: Tensor, op: Op, operands: Sequence[Any], settings: Attrs) -> bool:
@@ -147,7 +147,8 @@ def _overwrite_now(base: Tensor, op: Op, operands: Sequence[Any], settings: Attr
     return True
 
 
-def _expire(base: Tensor) -> None:
+def expire_views(base: Tensor) -> None:
+    """Have the views of `base` taken again when next used, since its value has changed."""
     views = base._aliases
     if type(views) is Views and views.references:
         references, views.references = views.references, []

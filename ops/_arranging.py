@@ -16,7 +16,7 @@ from ._declare import CHEAP, composite, opaque
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
 from ._keys import along
-from ._shapes import SLICE, broadcast_to, expand_dims, reshape
+from ._shapes import SLICE, broadcast_to, expand_dims, flattened, reshape
 from ._tensor import Tensor
 
 __all__ = ["concat", "diff", "meshgrid", "pad", "repeat", "roll", "stack", "tile", "tril", "triu"]
@@ -59,7 +59,7 @@ def concat(arrays: Sequence[Operand], /, *, axis: SupportsIndex | None = 0) -> T
     """Join arrays along an axis that they have; with `axis=None`, flatten them first."""
     tensors = _tensors("concat", arrays)
     if axis is None:
-        tensors, axis = [reshape(x, -1) for x in tensors], 0
+        tensors, axis = list(map(flattened, tensors)), 0
     return apply(CONCAT, *tensors, axis=one_axis("concat", axis, tensors[0].ndim))
 
 
@@ -175,7 +175,7 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: SupportsIndex | None = None
     """
     x = asarray(x)
     if axis is None:
-        x, axis = x if x.ndim == 1 else reshape(x, -1), 0
+        x, axis = flattened(x), 0
     axis = one_axis("repeat", axis, x.ndim)
     if isinstance(repeats, int | np.integer):
         return apply(REPEAT, x, count=int(repeats), axis=axis)

@@ -27,7 +27,7 @@ from ._keys import (
     numpy_key,
     selected_shape,
 )
-from ._shapes import SLICE, reshape
+from ._shapes import SLICE, flattened
 from ._tensor import Tensor
 
 __all__ = ["scatter_add", "take", "take_along_axis"]
@@ -100,8 +100,10 @@ def setitem(x: Tensor, key: Any, value: Operand) -> None:
         if _is_slice(value, x, key):
             return  # the end of `x[key] += y`, which has already written through the view
         value = detached(value, base)
-    elif type(value) not in _SCALARS:
-        value = asarray(value, dtype=x.dtype if isinstance(value, list | tuple) else None)
+    elif type(value) not in _SCALARS or x._spec.dtype != base._spec.dtype:  # through `real`
+        value = asarray(value, dtype=x.dtype if type(value) in (*_SCALARS, list, tuple) else None)
+    if type(value) is Tensor and value.dtype.kind == "c" and x.dtype.kind not in "cb":
+        raise TypeError(f"assign: {value.dtype} values do not fit {x.dtype}; take `real` first")
     indices = [detached(index, base) for index in indices]
     key, indices = _integers_as_operands(x, key, indices)
     update(base, ASSIGN, value, *indices, path=path, key=key)
@@ -184,8 +186,6 @@ def _check_fits(name: str, value: Shape, target: Shape) -> None:
 
 
 def _assign_rule(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], key: Key) -> Spec:
-    if value.dtype.kind == "c" and x.dtype.kind not in "cb":
-        raise TypeError(f"assign: {value.dtype} values do not fit {x.dtype}; take `real` first")
     shape = _follow(stand_in(x), path).shape
     target, given = selected_shape(shape, key, indices), value.shape
     one_element = not target and ELLIPSIS not in key
@@ -274,7 +274,7 @@ def take(x: Operand, indices: Operand, /, *, axis: SupportsIndex | None = None) 
     """
     x = asarray(x)
     if axis is None:
-        x, axis = x if x.ndim == 1 else reshape(x, -1), 0
+        x, axis = flattened(x), 0
     key = along(one_axis("take", axis, x.ndim), ARRAY)
     return apply(TAKE, x, _integers("take", indices), key=key)
 

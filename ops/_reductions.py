@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -15,6 +15,7 @@ from ._axes import Ints, one_axis, sorted_axes, with_length
 from ._conversion import asarray
 from ._declare import composite, opaque, reduction
 from ._dispatch import Operand, apply
+from ._dtypes import as_dtype
 from ._examples import Example, Sampler
 from ._tensor import Tensor
 
@@ -40,6 +41,7 @@ ALL = reduction("all", np.logical_and)
 ANY = reduction("any", np.logical_or)
 
 _BOOL = np.dtype(bool)
+_WIDENED: dict[str, DType] = {"b": np.dtype(int), "i": np.dtype(int), "u": np.dtype(np.uint)}
 
 
 def _reduce(op: Op, x: Tensor, axis: Ints | None, keepdims: bool, dtype: DType) -> Tensor:
@@ -47,13 +49,12 @@ def _reduce(op: Op, x: Tensor, axis: Ints | None, keepdims: bool, dtype: DType) 
     return apply(op, x, axis=axes, keepdims=bool(keepdims), dtype=dtype)
 
 
-@lru_cache(maxsize=1024)
-def _total_dtype(name: str, given: DType, asked: Any) -> DType:
+def _total_dtype(name: str, given: DType, asked: DTypeLike | None) -> DType:
     """The dtype in which sums and products are formed: small integers widen unless told not to."""
     if asked is None:
-        return np.add.reduce(np.zeros(1, given), keepdims=True).dtype  # type: ignore[no-any-return]
-    dtype: DType = np.dtype(asked)
-    if dtype.kind not in ("cb" if given.kind == "c" else "biufc"):
+        return _WIDENED.get(given.kind, given)
+    dtype = as_dtype(asked)
+    if given.kind == "c" and dtype.kind not in "cb":
         raise TypeError(f"{name} of {given} cannot be formed in {dtype}")
     return dtype
 

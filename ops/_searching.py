@@ -1,6 +1,7 @@
 """Finding and counting elements, and sets of them."""
 
 import math
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -28,6 +29,7 @@ __all__ = [
 ]
 
 _INDEX = np.dtype(np.intp)
+_SCALARS = (bool, int, float, complex)
 
 
 def _extreme(name: str, method: Any) -> Op:
@@ -109,10 +111,16 @@ def nonzero(x: Operand, /) -> tuple[Tensor, ...]:
     return apply_several(NONZERO, x)
 
 
-def _promote_scalars(*kinds: Any) -> tuple[DType, ...]:
-    """A Python float takes a float array's dtype. An int stays wide, since it is only compared."""
-    arrays = [kind for kind in kinds[:2] if isinstance(kind, np.dtype) and kind.kind in "fc"]
-    return tuple(np.result_type(*arrays, k()) if isinstance(k, type) else k for k in kinds)
+def _comparable(x1: Operand, x2: Operand) -> tuple[Tensor, Tensor]:
+    """Both as tensors. A Python scalar takes the other's dtype, if that can hold it."""
+    if type(x1) in _SCALARS:
+        x2 = asarray(x2)
+        return _comparable(x2, x1)[::-1]
+    x1 = asarray(x1)
+    if type(x2) in _SCALARS:
+        with suppress(OverflowError):
+            return x1, asarray(x2, dtype=np.result_type(x1.dtype, x2))
+    return x1, asarray(x2)
 
 
 def _searchsorted(x1: Array, x2: Array, *sorter: Array, side: Literal["left", "right"]) -> Any:
@@ -143,7 +151,6 @@ SEARCHSORTED = opaque(
     _searchsorted,
     _searchsorted_rule,
     cost=_searchsorted_cost,
-    promote=_promote_scalars,
     example=_searchsorted_example,
 )
 
@@ -160,7 +167,8 @@ def searchsorted(
 
     If `x1` is not in order, `sorter` gives the indices that sort it.
     """
-    return apply(SEARCHSORTED, x1, x2, *(() if sorter is None else (sorter,)), side=side)
+    order = () if sorter is None else (sorter,)
+    return apply(SEARCHSORTED, *_comparable(x1, x2), *order, side=side)
 
 
 def _isin_example(draw: Sampler) -> Example:
@@ -174,14 +182,13 @@ ISIN = opaque(
     np.isin,
     lambda x1, x2, *, invert: (x1.shape, np.dtype(bool)),
     cost=lambda x1, x2, *, invert: 50.0 * (x1.size + x2.size),
-    promote=_promote_scalars,
     example=_isin_example,
 )
 
 
 def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` equals some element of `x2`; with `invert`, whether none."""
-    return apply(ISIN, x1, x2, invert=bool(invert))
+    return apply(ISIN, *_comparable(x1, x2), invert=bool(invert))
 
 
 def _unique(x: Array, *, indices: bool, inverse: bool, counts: bool) -> Any:

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._call import stand_in
+from .._node import Node
+from .._op import Kind
 from .._spec import Array, Shape, Spec
 from ._aliasing import take_view
 from ._axes import Ints, int_tuple, one_axis, sorted_axes
@@ -79,7 +81,7 @@ def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
     `ValueError` rather than copy.
     """
     x, shape = asarray(x), int_tuple(shape)
-    if not copy and not x._spec.known and x.ndim > 1:
+    if not (copy or x._spec.known or _surely_has_view(x)):
         x.result()  # whether there is a view depends on the lengths
         x._current()
     if copy or not (x._spec.contiguous or _has_view(x._spec, shape)):
@@ -87,6 +89,18 @@ def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
             raise ValueError(f"reshape: this layout of {x.shape} needs a copy to become {shape}")
         x = apply(PACK, x)
     return take_view(RESHAPE, x, shape=shape)
+
+
+def flattened(x: Tensor) -> Tensor:
+    """`x` as a vector, for an op to read. It need not be a view, so it never waits."""
+    return x if x.ndim == 1 else reshape(x, -1, copy=not x._spec.known or None)
+
+
+def _surely_has_view(x: Tensor) -> bool:
+    """Whether `x`, whose lengths depend on data, is a vector or will come in C order."""
+    source = x._source
+    op = source.call.op if type(source) is Node and source.call else None
+    return x.ndim < 2 or (op is not None and op.kind is Kind.OPAQUE and op.overwrite is None)
 
 
 @lru_cache(maxsize=1024)

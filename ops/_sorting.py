@@ -42,7 +42,7 @@ def _has_negative_zero(x: Array, ascending: Array) -> bool:
     return bool(np.minimum.reduce(bits, None, initial=0) == -1 << 8 * x.itemsize - 1)
 
 
-def _argsort(x: Array, *, axis: int, descending: bool, stable: bool) -> Array:
+def _argsort(x: Array, *, axis: int, descending: bool, stable: bool) -> Any:
     if not descending:
         return x.argsort(axis, stable=stable)
     backwards = np.flip(x, axis).argsort(axis, stable=stable)
