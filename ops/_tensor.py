@@ -32,6 +32,9 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
 
     def _current(self) -> Any:
         source = self._source
+        if type(source) is Node and type(self._aliases) is _aliasing.View:
+            self._aliases.base._current()  # which may find that a write to it has been undone
+            source = self._source
         if source is _aliasing.STALE:
             _aliasing.refresh(self)
             source = self._source
@@ -39,6 +42,8 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
             settled = super()._current()
             if self._source is source:  # else another thread has just assigned to this tensor
                 self._source = settled
+            if source.failure is not None and settled is not source:
+                _aliasing.expire_views(self)
             source = settled
         if not self._spec.known and type(source) is np.ndarray:
             self._spec = spec_like(source)
