@@ -1,0 +1,180 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import eagerly as eg
+
+PROGRAMS = [
+    "x[1][2] = -1",
+    "x.T[0] = 0",
+    "for i in range(3): row = x[i]; row += i",
+    "y = x[::-1, 1:]; x[0] = 7",
+    "y = x[1]; z = x[:, 2]; y[2] = 50",
+    "y = xp.reshape(x, (2, 6)); y[1, ::2] = [7, 8, 9]",
+    "y = xp.reshape(x.T, (12,)); y[0] = -1; x[0, 1] = -2",
+    "y = xp.reshape(x, (12,), copy=True); y[0] = -1",
+    "y = xp.flip(x); y[0, [0, 1]] = -1",
+    "y = xp.moveaxis(xp.expand_dims(x, 0), 0, -1); xp.squeeze(y, -1)[y[..., 0] > 5] = 0",
+    "y, z, _ = xp.unstack(x); y += z; z *= y",
+    "y = xp.broadcast_to(x[0], (2, 4)); x[0, 0] = 9",
+    "x[0, 0], x[0, 1] = x[0, 1], x[0, 0]",
+    "x[0], x[1] = x[1], x[0]",
+    "y = x[0, 0]; z = x[0, 0, ...]; x[0, 0] = 9",
+    "y = x[[0]]; y[0] = -1",
+    "x[1:] = x[:-1]",
+    "x[:, ::-1] = x",
+    "x[:3, :3] += x[:3, :3].T",
+    "x[[2, 1, 0]] = x",
+    "x[[0, 0]] += 1",
+    "x[x > 3] *= 2",
+    "x[1] += x[0]; x[1][1:] -= 1; x[2, 2] /= 4",
+    "y = x[1]; x += 1; y *= 2",
+    "x[0] = xp.asarray([[1, 2, 3, 4]])",
+    "x[...] = x[0]",
+    "y = x.T * 2; z = xp.reshape(y.T, (12,)); y[...] = 1; z[1] = 5",
+    "y = xp.astype(x, xp.int8); y[0] = 2.9; y[1] = x[1] / 2; y[2, 0] = True",
+    "y = x * 1j; xp.real(y)[0] = 5; xp.imag(y[1])[::2] += 1",
+    "y = x[x > 5]; z = y[1:]; z[0] = -1",
+    "y = xp.asarray(1.0); z = y[None]; y[()] = 2; z += 1",
+]
+
+
+@pytest.mark.parametrize("how", ["sync", "idle", "gated"])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_writes_and_views_behave_as_in_numpy(program, how, gate):
+    theirs = {"xp": np, "x": np.arange(12.0).reshape(3, 4)}
+    with eg.Executor(mode="sync" if how == "sync" else "async"):
+        ours = {"xp": eg, "x": eg.asarray(theirs["x"])}
+        shut = gate() if how == "gated" else None
+        try:
+            exec(program, ours)
+        finally:
+            if shut:
+                shut.open()
+        exec(program, theirs)
+        for name in theirs.keys() & set("xyz"):
+            np.testing.assert_array_equal(ours[name].numpy(), theirs[name], strict=True)
+
+
+@pytest.mark.parametrize("size", [3, 300_000])
+def test_queued_ops_and_arrays_handed_out_keep_the_old_value(size, gate):
+    x = eg.ones(size)
+    whole, part = x.numpy(), x[:2].numpy()
+    x[0] = 2
+    x.numpy()
+    with eg.Executor() as other:
+        shut = gate(other)
+        total, tail = eg.sum(x), eg.sum(x[1:])
+        with eg.Executor(mode="sync"):
+            x[1] = 100
+        shut.open()
+    assert (whole[0], part[0], total.numpy(), tail.numpy()) == (1, 1, size + 1, size - 1)
+
+
+def test_a_view_that_was_read_does_not_change_what_it_gave():
+    x = eg.asarray(np.ones(4))
+    part = x[:2].numpy()
+    x[0] = 2
+    assert part.tolist() == [1, 1]
+
+
+def test_borrowed_memory_is_never_written():
+    a = np.arange(24.0).reshape(4, 6)
+    x = eg.asarray(a[::-1, ::2], copy=False)
+    row = x[0]
+    row[0] = -1
+    assert x.numpy()[0].tolist() == [-1, 20, 22]
+    assert a.min() == 0
+
+
+LOOPS = [
+    "x[i, i] = i",
+    "x[i][i] = i",
+    "x.T[i] = i",
+    "x[i] += 1",
+    "x[i] = x[i - 1]",
+    "row = x[i]; row *= 2",
+    "kept = x[i, 0]; x[0, i] = kept",
+]
+
+
+@pytest.mark.parametrize("how", ["sync", "idle", "gated"])
+@pytest.mark.parametrize("side", [300, 1000])
+@pytest.mark.parametrize("body", LOOPS)
+def test_a_loop_of_writes_does_not_copy_the_array(body, side, how, gate):
+    loop = compile(f"for i in range(8): {body}", "loop", "exec")
+    with eg.Executor(mode="sync" if how == "sync" else "async", in_flight_bytes=None):
+        scope = {"x": eg.asarray(np.ones((side, side)))}
+        eg.warm_up()
+        shut = gate() if how == "gated" else None
+        tracemalloc.start()
+        try:
+            exec(loop, scope)
+            if shut:
+                shut.open()
+            scope["x"].numpy()
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < side * side * 8
+
+
+@pytest.mark.parametrize("size", [3, 300_000])
+def test_a_failed_write_raises_until_delivery_and_leaves_the_last_good_value(size):
+    x = eg.zeros(size)
+    before = x[:2]
+    x[0] = 1
+    x[[1, size]] = 2
+    x[2] = 3
+    after = x[:2]
+    with pytest.raises(IndexError):
+        x.numpy()
+    assert x.numpy()[:3].tolist() == [1, 0, 0]
+    assert before.numpy().tolist() == after.numpy().tolist() == [1, 0]
+    after[1] = 4
+    assert x.numpy()[:3].tolist() == [1, 4, 0]
+
+
+def test_a_view_through_which_a_failure_was_read_recovers():
+    x = eg.zeros(3)
+    view = x[1:]
+    view[[5]] = 1
+    with pytest.raises(IndexError):
+        view.numpy()
+    assert view.numpy().tolist() == [0, 0]
+
+
+def test_a_value_that_does_not_fit_a_mask_fails_late_and_writes_nothing():
+    x = eg.arange(4)
+    x[x > 0] = [7, 8]
+    with pytest.raises(ValueError, match="2 input values"):
+        eg.sync()
+    assert x.numpy().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "error"),
+    [
+        (0, [1, 2, 3], ValueError),
+        ((0, 0), [1], ValueError),
+        (0, 300, OverflowError),
+        (0, float("nan"), ValueError),
+        (0, 1j, TypeError),
+        (0, np.ones(2, complex), TypeError),
+    ],
+)
+def test_a_value_that_does_not_fit_raises_at_the_call(key, value, error, gate):
+    x = eg.zeros((2, 2), dtype=eg.uint8)
+    shut = gate()
+    with pytest.raises(error):
+        x[key] = value
+    shut.open()
+    assert not x.numpy().any()
+
+
+def test_a_broadcast_and_its_views_are_read_only():
+    wide = eg.broadcast_to(eg.zeros(3), (2, 3))
+    for target in (wide, wide[0]):
+        with pytest.raises(ValueError, match="read-only"):
+            target[0] = 1
