@@ -187,11 +187,20 @@ Widths = tuple[tuple[int, int], ...]
 
 
 def _pad(x: Array, fill: Array, *, widths: Widths, mode: PadMode) -> Array:
-    if not x.ndim:
-        return x.copy()
-    if mode == "constant":
-        return np.pad(x, widths, constant_values=fill.astype(x.dtype))
-    return np.pad(x, widths, mode)
+    if mode != "constant" and x.ndim:
+        return np.pad(x, widths, mode)
+    result = np.empty(_padded(x.shape, widths), x.dtype)  # `np.pad` adds 20 us
+    inside = result
+    for axis, (before, _) in enumerate(widths):
+        lead, end = (slice(None),) * axis, before + x.shape[axis]
+        inside[*lead, :before] = inside[*lead, end:] = fill
+        inside = inside[*lead, before:end]
+    inside[...] = x
+    return result
+
+
+def _padded(shape: Shape, widths: Widths) -> Shape:
+    return tuple([n + before + after for n, (before, after) in zip(shape, widths, strict=True)])
 
 
 def _pad_rule(x: Spec, fill: Spec, *, widths: Widths, mode: PadMode) -> tuple[Shape, DType]:
@@ -204,7 +213,7 @@ def _pad_rule(x: Spec, fill: Spec, *, widths: Widths, mode: PadMode) -> tuple[Sh
             raise ValueError(f"pad: widths {widths} must not be negative")
         if mode != "constant" and not length and any(pair):
             raise ValueError(f"pad: mode {mode!r} cannot extend an empty axis of shape {x.shape}")
-    return tuple(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)), x.dtype
+    return _padded(x.shape, widths), x.dtype
 
 
 def _pad_example(draw: Sampler) -> Example:
@@ -233,7 +242,7 @@ def pad(
     if given.size and given.dtype.kind not in "iu":
         raise TypeError(f"pad: widths must be integers, not {pad_width}")
     try:
-        pairs = np.broadcast_to(given, (x.ndim, 2)).tolist()
+        pairs = np.full((x.ndim, 2), given).tolist()
     except ValueError:
         raise ValueError(f"pad: widths {pad_width} do not fit {x.ndim} axes") from None
     return apply(PAD, x, constant_values, widths=tuple(map(tuple, pairs)), mode=mode)

@@ -16,7 +16,7 @@ def int_tuple(values: Any) -> Shape:
     """One integer or several, as a tuple."""
     if type(values) is int:
         return (values,)
-    if isinstance(values, tuple | list | range) or getattr(values, "ndim", None):
+    if isinstance(values, (tuple, list, range)) or getattr(values, "ndim", None):
         return tuple(map(operator.index, values))
     return (operator.index(values),)
 

@@ -45,13 +45,16 @@ def _parse(key: Any) -> tuple[Key, list[Any]]:
             entries.append(item)
         elif type(item) is slice:
             entries.append((_bound(item.start), _bound(item.stop), _bound(item.step)))
+        elif type(item) is Tensor:
+            entries.append(ARRAY)
+            indices.append(item)
         elif item is ...:
             if ELLIPSIS in entries:
                 raise IndexError("an index can only have a single ellipsis ('...')")
             entries.append(ELLIPSIS)
-        elif hasattr(item, "__index__") and not isinstance(item, Tensor | np.ndarray | bool):
+        elif hasattr(item, "__index__") and not isinstance(item, (np.ndarray, bool)):
             entries.append(operator.index(item))
-        elif isinstance(item, str | bytes | float | complex):
+        elif isinstance(item, (str, bytes, float, complex)):
             raise IndexError(f"{item!r} is no index: use integers, slices, None, ... or arrays")
         else:
             entries.append(ARRAY)
@@ -65,7 +68,7 @@ def _bound(value: SupportsIndex | None) -> int | None:
 
 def _index_tensor(index: Any) -> Tensor:
     tensor = asarray(index)
-    if isinstance(index, list | tuple | range) and not tensor.size:
+    if isinstance(index, (list, tuple, range)) and not tensor.size:
         return asarray(np.empty(tensor.shape, np.intp))  # an empty list has no dtype of its own
     return tensor
 
@@ -104,7 +107,8 @@ def setitem(x: Tensor, key: Any, value: Operand) -> None:
         value = asarray(value, dtype=x.dtype if type(value) in (*_SCALARS, list, tuple) else None)
     if type(value) is Tensor and value.dtype.kind == "c" and x.dtype.kind not in "cb":
         raise TypeError(f"assign: {value.dtype} values do not fit {x.dtype}; take `real` first")
-    indices = [detached(index, base) for index in indices]
+    if indices:
+        indices = [detached(index, base) for index in indices]
     key, indices = _integers_as_operands(x, key, indices)
     update(base, ASSIGN, value, *indices, path=path, key=key)
 
@@ -127,9 +131,10 @@ def _selection_cost(x: Spec, shape: Shape, indices: Sequence[Spec]) -> float:
 
 def _take(x: Array, *indices: Array, key: Key) -> Any:
     # `np.take` is faster than brackets and gives C order, but copies all of a strided operand.
-    one_array = len(indices) == 1 and indices[0].ndim and indices[0].dtype.kind == "i"
-    if one_array and x.flags.c_contiguous and x.size and key == along(len(key) - 1, ARRAY):
-        return x.take(indices[0], len(key) - 1)
+    axis = len(key) - 1
+    along_one_axis = len(indices) == 1 and key[axis] == ARRAY and key.count(WHOLE) == axis
+    if along_one_axis and indices[0].dtype.kind == "i" and x.flags.c_contiguous and x.size:
+        return x.take(indices[0], axis)
     return x[numpy_key(key, indices)]
 
 

@@ -81,7 +81,7 @@ def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
     `ValueError` rather than copy.
     """
     x, shape = asarray(x), int_tuple(shape)
-    if not (copy or x._spec.known or _surely_has_view(x)):
+    if not (x._spec.known or copy or _surely_has_view(x)):
         x.result()  # whether there is a view depends on the lengths
         x._current()
     if copy or not (x._spec.contiguous or _has_view(x._spec, shape)):

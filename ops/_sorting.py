@@ -18,13 +18,15 @@ from ._tensor import Tensor
 __all__ = ["argsort", "sort", "top_k"]
 
 _INDEX = np.dtype(np.intp)
+_FEW = 128  # elements, which a stable sort orders in less time than looking for zeros takes
 
 
 def _sort(x: Array, *, axis: int, descending: bool) -> Array:
     # NumPy's unstable sort is many times faster, and among real numbers only zeros can tell.
-    result = (np.flip(x, axis) if descending and x.dtype.kind == "c" else x).copy()
-    result.sort(axis, stable=x.dtype.kind == "c")
-    mixed_zeros = x.dtype.kind == "f" and _has_negative_zero(x, result)
+    stable = x.dtype.kind == "c" or x.size <= _FEW
+    result = (np.flip(x, axis) if descending and stable else x).copy()
+    result.sort(axis, stable=stable)
+    mixed_zeros = not stable and x.dtype.kind == "f" and _has_negative_zero(x, result)
     if descending:
         result = np.flip(result, axis).copy()
     if mixed_zeros:

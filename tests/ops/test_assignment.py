@@ -1,4 +1,4 @@
-import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -103,21 +103,16 @@ LOOPS = [
 @pytest.mark.parametrize("side", [300, 1000])
 @pytest.mark.parametrize("body", LOOPS)
 def test_a_loop_of_writes_does_not_copy_the_array(body, side, how, gate):
-    loop = compile(f"for i in range(8): {body}", "loop", "exec")
     with eg.Executor(mode="sync" if how == "sync" else "async", in_flight_bytes=None):
-        scope = {"x": eg.asarray(np.ones((side, side)))}
-        eg.warm_up()
+        x = eg.asarray(np.ones((side, side)))
+        buffer = weakref.ref(x._source)
         shut = gate() if how == "gated" else None
-        tracemalloc.start()
         try:
-            exec(loop, scope)
+            exec(f"for i in range(8): {body}", {"x": x})
+        finally:
             if shut:
                 shut.open()
-            scope["x"].numpy()
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-    assert peak < side * side * 8
+        assert x.numpy().base is buffer()
 
 
 @pytest.mark.parametrize("size", [3, 300_000])
