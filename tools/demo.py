@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -34,26 +34,29 @@ def run(detail: int) -> int:
     halves = [(xs, half[:, None]) for half in np.array_split(ys, 2)]
 
     print("Loading the engine, which is compiled on the first run only...", flush=True)
-    start = time.perf_counter()
-    eg.warm_up()
-    loading = time.perf_counter() - start
+    _, loading = _timed(eg.warm_up)
 
+    def compute(xp: Any, *scopes: AbstractContextManager[Any]) -> NDArray[np.float32]:
+        return np.concatenate([np.asarray(half) for half in _escape_times(xp, halves, scopes)])
+
+    # Each runs twice, since a first run also pays for starting threads and filling caches.
     with eg.Executor("top") as top, eg.Executor("bottom") as bottom:
-        start = time.perf_counter()
-        pending = _escape_times(eg, halves, [top.scope(), bottom.scope()])
-        ours = np.concatenate([half.numpy() for half in pending])
-        our_time = time.perf_counter() - start
-
-    start = time.perf_counter()
+        (_, our_first), (ours, our_time) = (
+            _timed(compute, eg, top.scope(), bottom.scope()) for _ in range(2)
+        )
     with np.errstate(all="ignore"):  # points that have escaped overflow
-        expected = np.concatenate(_escape_times(np, halves, [nullcontext()] * 2))
-    numpy_time = time.perf_counter() - start
+        (_, numpy_first), (expected, numpy_time) = (
+            _timed(compute, np, nullcontext(), nullcontext()) for _ in range(2)
+        )
 
     print(_picture(ours, detail))
     print(f"{ours.size:,} points, {_STEPS} steps, the same array code for both:")
-    print(f"  NumPy    {numpy_time:6.2f} s")
-    print(f"  eagerly  {our_time:6.2f} s   {numpy_time / our_time:.1f}x NumPy's speed")
-    print(f"  (loading the engine, once for each process, took {loading:.2f} s more)")
+    print(f"  NumPy    {numpy_time:5.2f} s  (first run {numpy_first:.2f} s)")
+    print(
+        f"  eagerly  {our_time:5.2f} s  (first run {our_first:.2f} s, "
+        f"after {loading:.2f} s to load the engine)"
+    )
+    print(f"  {numpy_time / our_time:.1f}x NumPy's speed")
     for executor in (top, bottom):
         counts = executor.statistics()
         print(
@@ -63,6 +66,11 @@ def run(detail: int) -> int:
     wrong = np.count_nonzero(ours != expected)
     print(f"{wrong:,} points differ from NumPy's." if wrong else "The results are identical.")
     return 1 if wrong else 0
+
+
+def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
 
 
 def _escape_times(

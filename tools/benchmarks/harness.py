@@ -143,7 +143,7 @@ def _wait_for_quiet() -> None:
 
 
 def _check(name: str, result: Any, expected: Any, tolerance: float) -> None:
-    if isinstance(expected, tuple):
+    if isinstance(expected, tuple | list):
         for pair in zip(result, expected, strict=True):
             _check(name, *pair, tolerance)
     elif not np.array_equal(result, expected):
