@@ -96,7 +96,7 @@ def asarray(
             With False, memory is borrowed, and must not change while an op may read it.
         shape: Only for the handle of a function, whose result must have this shape and `dtype`.
     """
-    if type(obj) is Tensor and dtype is None and device is None and copy is None and not shape:
+    if type(obj) is Tensor and dtype is None and device is None and copy is None and shape is None:
         return obj
     check_device(device)
     wanted = None if dtype is None else as_dtype(dtype)

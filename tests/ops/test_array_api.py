@@ -1,0 +1,96 @@
+"""The namespace, held to the standard's reference implementation."""
+
+import inspect
+import itertools
+
+import array_api_strict as strict
+import numpy as np
+import pytest
+
+import eagerly as eg
+from eagerly.ops import _elementwise
+
+STANDARD = sorted(
+    name
+    for name in strict.__all__
+    if "strict" not in name.lower() and name not in ("Device", "__version__")
+)
+DTYPES = list(strict.__array_namespace_info__().dtypes())
+KINDS = ["bool", "signed integer", "unsigned integer", "integral", "numeric", "real floating"]
+
+
+def assert_accepts_the_same_calls(ours, theirs):
+    mine = inspect.signature(ours).parameters
+    for index, parameter in enumerate(inspect.signature(theirs).parameters.values()):
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            twin = mine[parameter.name]
+        else:
+            twin = list(mine.values())[index]
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            assert (twin.name, twin.kind) == (parameter.name, parameter.kind)
+        if isinstance(parameter.default, int | float | str | None):
+            assert twin.default == parameter.default
+
+
+@pytest.mark.parametrize("name", STANDARD)
+def test_every_name_is_there_with_its_signature(name):
+    ours, theirs = getattr(eg, name), getattr(strict, name)
+    if inspect.isfunction(theirs):
+        assert_accepts_the_same_calls(ours, theirs)
+        assert ours.__doc__
+
+
+def test_every_array_member_is_there():
+    array = type(strict.asarray(0))
+    members = {name for name in vars(array) if name[0] != "_" or name.endswith("__")}
+    assert members - set(dir(eg.Tensor)) <= {"__buffer__", "__release_buffer__"}
+    for name in ("__array_namespace__", "__dlpack__", "to_device"):
+        assert_accepts_the_same_calls(getattr(eg.Tensor, name), getattr(array, name))
+
+
+@pytest.mark.parametrize("name", sorted(set(_elementwise.__all__) - {"clip", "where"}))
+def test_elementwise_results_agree(name):
+    arity, checked = len(inspect.signature(getattr(strict, name)).parameters), 0
+    for dtypes in itertools.product(DTYPES, repeat=arity):
+        values = np.array([0, 0.25, 1, 2.5, 3, 6])
+        arrays = [values.astype(dtypes[0]), values[:, None].astype(dtypes[-1])][:arity]
+        try:
+            with np.errstate(all="ignore"):
+                expected = getattr(strict, name)(*map(strict.asarray, arrays))
+        except TypeError:
+            continue  # the standard is silent
+        result = getattr(eg, name)(*arrays).numpy()
+        np.testing.assert_array_equal(result, np.from_dlpack(expected), strict=True)
+        checked += 1
+    assert checked
+
+
+@pytest.mark.parametrize("name", DTYPES)
+def test_questions_about_dtypes_agree(name):
+    ours, theirs = getattr(eg, name), getattr(strict, name)
+    assert [eg.isdtype(ours, k) for k in KINDS] == [strict.isdtype(theirs, k) for k in KINDS]
+    for other in DTYPES:
+        if strict.can_cast(theirs, getattr(strict, other)):
+            assert eg.can_cast(eg.ones(1, dtype=ours), getattr(eg, other))
+            assert eg.result_type(eg.ones(1, dtype=ours), getattr(eg, other), True) == other
+    if name != "bool":
+        ask = "iinfo" if "int" in name else "finfo"
+        info, expected = getattr(eg, ask)(eg.ones(1, dtype=ours)), getattr(strict, ask)(theirs)
+        for field, value in vars(expected).items():
+            if field != "dtype":
+                assert (getattr(info, field), type(getattr(info, field))) == (value, type(value))
+
+
+def test_inspection_agrees():
+    ours, theirs = eg.__array_namespace_info__(), strict.__array_namespace_info__()
+    assert ours.capabilities() == theirs.capabilities()
+    assert ours.default_dtypes().keys() == theirs.default_dtypes().keys()
+    for kind in (None, ("bool", "complex floating"), *KINDS):
+        assert ours.dtypes(kind=kind).keys() == theirs.dtypes(kind=kind).keys()
+    assert ours.devices() == (eg.ones(1).device,)
+
+
+def test_a_tensor_leads_to_the_namespace():
+    assert eg.ones(1).__array_namespace__(api_version=eg.__array_api_version__) is eg
+    with pytest.raises(ValueError, match="1999"):
+        eg.ones(1).__array_namespace__(api_version="1999.12")
