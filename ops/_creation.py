@@ -219,7 +219,7 @@ def arange(
         raise TypeError(f"arange: bool has two values, and {length} were asked for")
     if dtype.kind in "iu":
         np.array((start, start + step)[:length], dtype)  # raises if they do not fit
-    operands = [x if abs(x) < 2**63 else _wide(x) for x in (start, stop, step)]
+    operands = [x if -(2**63) <= x < 2**63 else _wide(x) for x in (start, stop, step)]
     return apply(ARANGE, *operands, length=length, dtype=dtype)
 
 

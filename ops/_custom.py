@@ -1,25 +1,24 @@
-"""Users' own ops: `define_op`, and the op of any ufunc."""
+"""Users' own ops: `define_op`."""
 
 import inspect
 import operator
 from collections.abc import Callable
-from functools import lru_cache, partial, update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, overload
 
 import numpy as np
 
 from .._node import count_references
-from .._op import Kind, Op, registry
-from .._spec import UNKNOWN, Array, DType, Shape, Spec, spec_of
+from .._op import Kind, Op
+from .._spec import UNKNOWN, Array, Spec, spec_of
 from ._conversion import adopt
-from ._declare import DEAR, as_shape, broadcast_shape, elementwise_op, loop_dtypes
+from ._declare import as_shape, broadcast_shape, free_name, register_user_op
 from ._dispatch import Operand, apply
 from ._dtypes import as_dtype
 from ._tensor import Tensor
+from ._ufuncs import define_ufunc, op_of_ufunc
 
 __all__ = ["CustomOp", "define_op"]
-
-_user_names: set[str] = set()
 
 
 class CustomOp:
@@ -81,23 +80,11 @@ def define_op(
     if not callable(function):
         raise TypeError(f"define_op needs a function or a ufunc, not {function!r}")
     if rule is None and isinstance(getattr(function, "ufunc", function), np.ufunc):
-        op = op_of_ufunc(function) if name is None else _define_ufunc(function, name)
+        op = op_of_ufunc(function) if name is None else define_ufunc(function, name)
     else:
         name = name or getattr(function, "__name__", type(function).__name__)
-        op = _define_function(function, rule, _free_name(str(name)))
+        op = _define_function(function, rule, free_name(str(name)))
     return CustomOp(op, function)
-
-
-def _free_name(name: str) -> str:
-    """A name that no built-in op has."""
-    return f"user.{name}" if name in registry and name not in _user_names else name
-
-
-def _register(op: Op) -> Op:
-    """An earlier op of that name goes on working for whoever holds it."""
-    _user_names.add(op.name)
-    registry[op.name] = op
-    return op
 
 
 def _plain(name: str, key: str, value: Any) -> Any:
@@ -138,7 +125,7 @@ def _define_function(
         owned = tuple(map(_own, results, shared))
         return owned if several else owned[0]
 
-    return _register(Op(name, Kind.OPAQUE, rule=checked_rule, reference=run, user_code=True))
+    return register_user_op(Op(name, Kind.OPAQUE, rule=checked_rule, reference=run, user_code=True))
 
 
 def _own(result: Any, shared: bool) -> Array:
@@ -181,46 +168,3 @@ def _declared(name: str, declaration: Any) -> Spec | list[Spec]:
             f"the rule of {name} returned {declaration!r}, "
             f"not (shape, dtype) or a list of those: {error}"
         ) from None
-
-
-@lru_cache(maxsize=1024)
-def op_of_ufunc(ufunc: Any) -> Op:
-    """The built-in op that `ufunc` computes, or else a new one."""
-    for op in tuple(registry.values()):
-        if op.ufunc is ufunc and op.kind is Kind.ELEMENTWISE and op.name not in _user_names:
-            return op
-    return _define_ufunc(ufunc, ufunc.__name__)
-
-
-def is_elementwise(ufunc: np.ufunc) -> bool:
-    """Whether `ufunc` works element by element on numbers, as far as it has loops yet."""
-    return ufunc.signature is None and not (ufunc.types and all("O" in t for t in ufunc.types))
-
-
-def _define_ufunc(function: Any, name: str) -> Op:
-    ufunc: np.ufunc = getattr(function, "ufunc", function)  # Numba wraps its own
-    if not is_elementwise(ufunc):
-        raise TypeError(
-            f"the ufunc {name} works on {'whole axes' if ufunc.signature else 'Python objects'}; "
-            "give define_op a rule, and a function that returns arrays of numbers"
-        )
-    name = _free_name(name)
-
-    def loop(*kinds: Any) -> tuple[DType, ...]:
-        if len(kinds) != ufunc.nin:
-            raise TypeError(f"{name} takes {ufunc.nin} operands, and got {len(kinds)}")
-        if function is not ufunc:  # Numba compiles a loop on the first call that needs it
-            function(*(kind() if isinstance(kind, type) else np.empty(0, kind) for kind in kinds))
-        return tuple(map(as_dtype, loop_dtypes(name, ufunc, *kinds)))
-
-    def promote(*kinds: Any) -> tuple[DType, ...]:
-        return loop(*kinds)[: ufunc.nin]
-
-    def rule(*specs: Spec) -> tuple[Shape, DType] | list[tuple[Shape, DType]]:
-        dtypes = loop(*(spec.dtype for spec in specs))[ufunc.nin :]
-        results = [(broadcast_shape(name, *specs), dtype) for dtype in dtypes]
-        return results if ufunc.nout > 1 else results[0]
-
-    if ufunc.nout > 1:
-        return _register(Op(name, Kind.OPAQUE, rule, ufunc, cost=2 * DEAR, promote=promote))
-    return _register(elementwise_op(name, ufunc, 2 * DEAR, rule=rule, promote=promote))

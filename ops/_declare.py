@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._op import Kind, Op, register
+from .._op import Kind, Op, register, registry
 from .._spec import DType, Shape, Spec
 from ._axes import int_tuple
 from ._examples import Example, Sampler
@@ -20,6 +20,25 @@ DEAR = 8.0  # a scalar function
 
 def declare(name: str, kind: Kind, **options: Any) -> Op:
     return register(Op(name, kind, **options))
+
+
+_user_names: set[str] = set()
+
+
+def is_built_in(name: str) -> bool:
+    return name in registry and name not in _user_names
+
+
+def free_name(name: str) -> str:
+    """`name`, changed if need be so that no built-in op has it."""
+    return f"user.{name}" if is_built_in(name) else name
+
+
+def register_user_op(op: Op) -> Op:
+    """It takes the name from any earlier op, which goes on working for whoever holds it."""
+    _user_names.add(op.name)
+    registry[op.name] = op
+    return op
 
 
 def as_shape(shape: int | Sequence[int]) -> Shape:

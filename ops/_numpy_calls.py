@@ -12,13 +12,13 @@ import numpy as np
 
 from .. import ops
 from .._nest import replace
-from ._custom import is_elementwise, op_of_ufunc
 from ._dispatch import apply
 from ._dtypes import UnsupportedDTypeError
 from ._elementwise import compare
 from ._numpy_equivalents import equivalent_of
 from ._operators import store
 from ._tensor import Tensor
+from ._ufuncs import is_elementwise, op_of_ufunc
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 _COMMON = frozenset({Tensor, np.ndarray, bool, int, float, complex})

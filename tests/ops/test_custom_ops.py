@@ -123,10 +123,10 @@ def test_a_ufunc_is_an_elementwise_op():
     expit, x = eg.define_op(scipy.special.expit), np.float32([-1, 0, 2])
     assert expit.op.kind is Kind.ELEMENTWISE
     np.testing.assert_array_equal(expit(x).numpy(), scipy.special.expit(x), strict=True)
-    assert eg.define_op(scipy.special.xlogy)(2, x + 2).dtype == eg.float32
+    assert eg.define_op(scipy.special.xlogy)(2, x).dtype == scipy.special.xlogy(2, x).dtype
     with pytest.raises(TypeError, match="expit takes 1 operands, and got 2"):
         expit(x, x)
-    with pytest.raises(TypeError, match="expit is not defined for complex128"):
+    with pytest.raises(TypeError, match="expit is not defined for complex"):
         expit(1j)
 
 
@@ -140,6 +140,32 @@ def test_numba_ufuncs_work_whenever_they_are_compiled(signatures):
     ufunc = numba.vectorize(signatures)(lambda x, y: x * y + 1)
     assert eg.define_op(ufunc)(eg.arange(3.0), 2).tolist() == [1, 3, 5]
     assert ufunc(eg.arange(3.0), 2.0).tolist() == [1, 3, 5]
+
+
+def test_scipy_and_numba_ufuncs_join_fused_batches(gate):
+    assert eg.warm_up()
+    halve = eg.define_op(numba.vectorize(["float64(float64)"])(lambda x: x / 2))
+    values = np.linspace(0, 1, 10_000)
+    with eg.Executor() as executor:
+        shut = gate(executor)
+        result = halve(scipy.special.expit(eg.asarray(values) + 1)) * 3
+        shut.open()
+        assert result.tobytes() == (scipy.special.expit(values + 1) / 2 * 3).tobytes()
+        assert executor.statistics().engine == 4
+
+
+@pytest.mark.parametrize("wrap", [eg.define_op, lambda ufunc: ufunc])
+def test_a_numba_ufunc_that_raises_fails_its_node(wrap):
+    @numba.vectorize(["float64(float64)"])
+    def checked(x):
+        if x < 0:
+            raise ValueError("negative")
+        return x
+
+    assert eg.warm_up()
+    result = wrap(checked)(500_000 - eg.arange(1e6)) + 1
+    with pytest.raises(ValueError, match="negative"):
+        result.numpy()
 
 
 def test_ufuncs_that_are_not_elementwise_on_numbers_are_refused():

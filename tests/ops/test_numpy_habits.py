@@ -20,12 +20,13 @@ ASYNCHRONOUS = """
     np.vecdot(x, x); np.float32(2) * x; MATRIX + x; scipy.special.expit(x)
     np.add.reduce(x); np.maximum.reduce(x, axis=None); np.multiply.accumulate(x, 1)
     np.sum(x, axis=0); np.sum(x, 1, out=None); np.mean(x); np.amax(x); np.std(x, ddof=1)
-    np.concatenate([x, MATRIX], 1); np.stack((x, x), axis=-1); np.hstack([x[0], 1]); np.hstack([x, x])
+    np.concatenate([x, MATRIX], 1); np.stack((x, x), axis=-1); np.hstack([x[0], 1])
+    np.hstack([x, x])
     np.vstack([x, x[0]]); np.where(x > 1, x, 0); np.where(x); np.clip(x, 0, None); np.clip(x, max=1)
     np.reshape(x, -1); np.transpose(x); np.flip(x, 0); np.roll(x, 1); np.tile(x, 2); np.sort(x)
     np.sort(x, None); np.tril(x, -1); np.triu(x); np.diff(x); np.expand_dims(x, 0); np.copy(x)
     np.moveaxis(x, 0, 1); np.broadcast_to(x, (2, 3, 3)); np.zeros_like(x); np.full_like(x, 2)
-    np.take(MATRIX, x.argmax()); np.take_along_axis(x, np.argsort(x), axis=1); np.around(x, 1)
+    np.take(x, x.argmax()); np.take_along_axis(x, np.argsort(x), axis=1); np.around(x, 1)
     np.unique(x.astype(int)); np.searchsorted(x[2], 2); np.isin(x, [7]); np.count_nonzero(x)
     np.dot(MATRIX, x); np.outer(x, x[0]); np.einsum("ij,kj", x, x); np.tensordot(x, x, 1)
     np.meshgrid(x[0], x[1]); np.cumulative_sum(x, axis=0); np.real(x)
@@ -36,7 +37,8 @@ ASYNCHRONOUS = """
 """
 ON_VALUES = """
     np.median(x); np.sum(x, where=x > 1); np.add(x, 1, dtype="f4"); np.subtract.reduce(x)
-    np.add.outer(x, x); np.where(x > 1, "yes", "no"); np.unique(x); np.tril(x[0]); np.block([[x, x]])
+    np.add.outer(x, x); np.where(x > 1, "yes", "no"); np.unique(x); np.tril(x[0])
+    np.block([[x, x]]); np.take(MATRIX, x.argmax())
     np.add(x, MATRIX.astype(object)); np.frompyfunc(abs, 1, 1)(x); np.linalg.eigh(x, "U")
     np.concatenate([x, x], dtype="f4"); np.reshape(x, 9, order="F"); np.linalg.eigvals(x)
 """
