@@ -15,19 +15,26 @@ def queued_nodes() -> list[Node]:
         return sorted((node for queue in active for node in queue.nodes), key=lambda n: n.seq)
 
 
-def cancel(nodes: Iterable[Node]) -> int:
-    """Cancel those that have not started, and their dependents. Returns how many were cancelled."""
+def cancel(nodes: Iterable[Node]) -> None:
+    """Cancel those that have not started, and their dependents."""
     with LOCK:
         doomed = [node for node in nodes if _is_waiting(node)]
-        for node in doomed:
-            node.failure = Failure.cancelled(node)
-        if any(node.has_dependents for node in doomed):
-            _add_dependents(doomed)
-        _remove(doomed)
+        try:
+            _cancel(doomed)
+        except BaseException:
+            _cancel(doomed)  # Ctrl-C must not leave waiters asleep
+            raise
     for node in doomed:
         if node.callbacks:
             run_callbacks(node, holds_queue=False)
-    return len(doomed)
+
+
+def _cancel(doomed: list[Node]) -> None:
+    for node in doomed:
+        node.failure = node.failure or Failure.cancelled(node)
+    if any(node.has_dependents for node in doomed):
+        _add_dependents(doomed)
+    _remove(doomed)
 
 
 def abandon_all(outcome: Callable[[Node], Failure]) -> None:
@@ -69,7 +76,7 @@ def _remove(doomed: list[Node]) -> None:
         node.fire()
     gone = set(doomed)
     for queue in {node.queue for node in doomed}:
-        if len(doomed) == 1:
+        if len(doomed) == 1 and doomed[0] in queue.nodes:
             queue.nodes.remove(doomed[0])
         else:
             queue.nodes = deque(node for node in queue.nodes if node not in gone)

@@ -12,7 +12,7 @@ import sniffio
 class Client:
     """The owner of failures. It lives as long as the object that it watches."""
 
-    __slots__ = ("_life",)
+    __slots__ = ("__weakref__", "_life")
 
     def __init__(self, life: object) -> None:
         self._life = weakref.ref(life)
@@ -38,7 +38,7 @@ class _ThreadState(threading.local):
 
 this_thread = _ThreadState()
 _task_clients: weakref.WeakKeyDictionary[Any, Client] = weakref.WeakKeyDictionary()
-_parent: ContextVar[Client] = ContextVar("eagerly.parent")
+_principal: ContextVar[Client] = ContextVar("eagerly.principal")
 
 
 def loop_library() -> str | None:
@@ -53,17 +53,12 @@ def loop_library() -> str | None:
 
 
 def current_client() -> Client:
-    library = loop_library()
-    if library == "trio":
-        return _client_of(sys.modules["trio"].lowlevel.current_task())
-    if library == "asyncio":
-        task = sys.modules["asyncio"].current_task()
-        # `gather(handle)` and `wait_for(handle)` await in a task that only passes the outcome on.
-        if getattr(task.get_coro(), "__name__", None) == "_wrap_awaitable":
-            parent = _parent.get(None)
-            if parent is not None:
-                return parent
-        return _client_of(task)
+    task = None if sys.get_asyncgen_hooks()[0] is None else _current_task()
+    if task is not None:
+        client = _task_clients.get(task)
+        if client is None:
+            client = _task_clients[task] = _principal_of(task) or Client(task)
+        return client
     client = this_thread.client
     if client is None:
         this_thread.life = _Life()
@@ -76,9 +71,21 @@ def end_thread_client() -> None:
     this_thread.client = this_thread.life = None
 
 
-def _client_of(task: object) -> Client:
-    client = _task_clients.get(task)
-    if client is None:
-        client = _task_clients[task] = Client(task)
-        _parent.set(client)
-    return client
+def delegate() -> None:
+    """Let the tasks that asyncio now makes, only to await a handle, speak for the caller."""
+    _principal.set(current_client())
+
+
+def _principal_of(task: Any) -> Client | None:
+    coroutine = task.get_coro() if hasattr(task, "get_coro") else None
+    is_wrapper = getattr(coroutine, "__name__", None) == "_wrap_awaitable"
+    return _principal.get(None) if is_wrapper else None
+
+
+def _current_task() -> Any:
+    library = loop_library()
+    if library == "asyncio":
+        return sys.modules["asyncio"].current_task()
+    if library == "trio" and sys.modules["trio"].lowlevel.in_trio_task():
+        return sys.modules["trio"].lowlevel.current_task()
+    return None

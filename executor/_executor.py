@@ -162,9 +162,7 @@ class Executor:
                 raise closed_error(queue)
             event = other._queue.mark() if isinstance(other, Executor) else source
             if isinstance(event, Event) and not event.done and event.queue is not queue:
-                queue.idle = False
-                queue.barriers.append((now(), event))
-                queue.advance()
+                queue.hold_back(event, now())
 
     @property
     def status(self) -> Status:
@@ -237,6 +235,8 @@ class Executor:
             failures = _failures.collect(self._queue, client, math.inf, closing=True)
         if leaving is not None:
             _failures.add_notes(leaving, failures)
+            if isinstance(leaving, SystemExit):  # whose notes Python does not print
+                _failures.log(failures)
         elif failures:
             raise _failures.as_one(failures)
 
@@ -300,7 +300,7 @@ class Scope:
         self._queue, self._reserve, self._block = queue, reserve, block
 
     def cancel(self) -> None:
-        """Cancel the nodes submitted inside the block that have not started, and their dependents."""
+        """Cancel the block's nodes that have not started, and their dependents."""
 
         def is_ours(node: Node) -> bool:
             return node.work is not None and any(work.scope is self for work in node.work.chain())

@@ -5,8 +5,11 @@ Any thread runs this, with LOCK held, except for `report`.
 
 import logging
 import math
+from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from ._clients import Client
 from ._node import LOCK, Node, now
@@ -34,17 +37,16 @@ class Failure:
         self.traceback = exception.__traceback__
         self.op, self.origin, self.where = node.name, node.origin, str(node)
         self.cause = cause  # for a skipped node, the failure that skipped it
-        self.anyone_delivers = node.queue.on_error == "continue"
         self.accounts: list[Account] = []
-        self.delivered: dict[Client, int] = {}
-        self.closed_at = math.inf  # when it was delivered for every client
+        self.delivered: WeakKeyDictionary[Client, int] = WeakKeyDictionary()
+        self.seen_at = math.inf  # when it was first raised in anyone
+        self.closed_at = math.inf  # when it was written off for everyone
         self.owed = True
-        self.seen = False
         self.skipped = 0
 
     @classmethod
     def raised(cls, exception: BaseException, node: Node) -> "Failure":
-        exception.add_note(f"in {node}")
+        _note(exception, f"in {node}")
         return cls(exception, node)
 
     @classmethod
@@ -68,10 +70,17 @@ class Failure:
     def status(self) -> Status:
         return Status.of(self.exception, self.op, self.origin)
 
-    def delivery_time(self, client: Client) -> float:
+    @property
+    def seen(self) -> bool:
+        return self.seen_at < math.inf
+
+    def delivery_time(self, node: Node) -> float:
+        """When it was delivered as far as `node`'s client and executor are concerned."""
         if self.cause is not None:
-            return self.cause.delivery_time(client)
-        return min(self.closed_at, self.delivered.get(client, math.inf))
+            return self.cause.delivery_time(node)
+        if node.queue.on_error == "continue":
+            return min(self.closed_at, self.seen_at)
+        return min(self.closed_at, self.delivered.get(node.client, math.inf))
 
     def to_raise(self) -> BaseException:
         # Starting from the first traceback keeps repeated reads from growing it.
@@ -84,19 +93,27 @@ class Account:
     def __init__(self, node: Node) -> None:
         self.queue, self.client = node.queue, node.client
         self.failures: dict[Failure, int] = {}  # to the failing node's seq, oldest first
-        self.grace = self.queue.limit or DEFAULT_GRACE  # submits left before one raises
+        # The seqs of the client's latest nodes here. Counting nodes, from the failing one on,
+        # lets a submit raise at a place that timing cannot move.
+        self.latest: deque[int] = deque(maxlen=self.queue.limit or DEFAULT_GRACE)
         if self.queue.on_error == "abort":
-            self.grace -= sum(
-                n.client is self.client and n.seq >= node.seq for n in self.queue.nodes
-            )
+            later = [n.seq for n in self.queue.nodes if n.client is node.client and n.seq > node.seq]
+            self.latest.extend([node.seq, *later])
 
     @property
     def first(self) -> Failure:
         return next(iter(self.failures))
 
+    @property
+    def overdue(self) -> bool:
+        """Whether a full queue's worth of nodes has been submitted since the first failure."""
+        full = len(self.latest) == self.latest.maxlen
+        return full and self.latest[0] >= self.failures[self.first]
+
 
 _open: dict[Failure, None] = {}
-_overflow: list[Failure] = []
+overflow: list[Failure] = []
+_NOBODY = Client(logger)  # delivering to it strikes only the accounts that need no delivery
 
 
 def record(node: Node) -> None:
@@ -105,7 +122,7 @@ def record(node: Node) -> None:
     assert failure is not None
     if not failure.owed:
         return
-    delivered_at = failure.delivery_time(client)
+    delivered_at = failure.delivery_time(node)
     if delivered_at < node.seq and (node.is_effect or node.is_update):
         # The client used a value known to be bad. Unless it hears again, a write silently vanishes.
         node.failure = failure = Failure(failure.to_raise(), node)
@@ -134,7 +151,7 @@ def _evict() -> None:
     victim = next((failure for failure in _open if not holds_back_effects(failure)), None)
     if victim is not None:
         if not victim.seen:
-            _overflow.append(victim)
+            overflow.append(victim)
         deliver(victim, None)
 
 
@@ -150,8 +167,10 @@ def skip_reason(node: Node) -> Failure | None:
 def _skip_effects(queue: "Queue", client: Client, by: Failure, after: int, before: float) -> None:
     if queue.on_error == "abort":
         for node in queue.nodes:
+            if node.seq > before:
+                break
             mine = node.is_effect and node.client is client and node.skipped_by is None
-            if mine and after < node.seq < before:
+            if mine and node.seq > after:
                 node.skipped_by = by
                 by.skipped += 1
 
@@ -159,20 +178,22 @@ def _skip_effects(queue: "Queue", client: Client, by: Failure, after: int, befor
 def deliver(failure: Failure, client: Client | None) -> None:
     """Note that `failure` is being raised in `client`, or, with None, that everyone has had it."""
     when = now()
-    failure.seen = True
-    if client is None or failure.anyone_delivers:
+    failure.seen_at = min(failure.seen_at, when)
+    if client is None:
         failure.closed_at = min(failure.closed_at, when)
-    elif failure.closed_at == math.inf:
+    else:
         failure.delivered.setdefault(client, when)
     for account in tuple(failure.accounts):
-        if failure.closed_at <= when or account.client is client or account.client.ended:
-            failure.delivered.setdefault(account.client, when)
+        anyone_delivers = account.queue.on_error == "continue" or account.client.ended
+        if anyone_delivers or client in (None, account.client):
+            if account.queue.on_error == "abort":
+                failure.delivered.setdefault(account.client, when)
             _strike(failure, account, when)
     if not failure.accounts:
         _open.pop(failure, None)
     if failure.skipped:
         effects = "effect was" if failure.skipped == 1 else "effects were"
-        failure.exception.add_note(f"{failure.skipped} later {effects} skipped because of it")
+        _note(failure.exception, f"{failure.skipped} later {effects} skipped because of it")
         failure.skipped = 0
 
 
@@ -188,28 +209,23 @@ def _strike(failure: Failure, account: Account, when: int) -> None:
 
 def collect(queue: "Queue", client: Client, through: float, closing: bool = False) -> list[Failure]:
     """Deliver what a sync owes `client`: its own failures, then those that nobody else will see."""
-    own, unclaimed = [], []
-    for account in tuple(queue.accounts.values()):
-        due = [failure for failure, seq in account.failures.items() if seq <= through]
-        if account.client is client:
-            own = due
-        elif closing or account.client.ended:
-            unclaimed += due
-    unseen = [failure for failure in dict.fromkeys(unclaimed) if not failure.seen]
-    for failure in own:
-        deliver(failure, client)
-    for failure in unclaimed:
-        deliver(failure, None if failure in unseen else client)
-    return list(dict.fromkeys(own + unseen))
+    own: list[Failure] = []
+    unclaimed: list[Failure] = []
+    for account in queue.accounts.values():
+        if account.client is client or closing or account.client.ended:
+            due = [failure for failure, seq in account.failures.items() if seq <= through]
+            (own if account.client is client else unclaimed).extend(due)
+    owed = dict.fromkeys(own + [failure for failure in unclaimed if not failure.seen])
+    for failure in own + unclaimed:
+        deliver(failure, client if failure in owed else _NOBODY)
+    return list(owed)
 
 
-def clear(queue: "Queue", client: Client) -> list[Failure]:
+def clear(queue: "Queue", client: Client) -> None:
     """Deliver all of `client`'s own failures on `queue`."""
     account = queue.accounts.get(client)
-    failures = list(account.failures) if account else []
-    for failure in failures:
+    for failure in tuple(account.failures) if account else ():
         deliver(failure, client)
-    return failures
 
 
 def as_one(failures: Sequence[Failure]) -> BaseException:
@@ -221,27 +237,36 @@ def as_one(failures: Sequence[Failure]) -> BaseException:
 def add_notes(exception: BaseException, failures: Iterable[Failure]) -> None:
     others = [failure for failure in failures if failure.exception is not exception]
     for failure in others[:_MAX_NOTES]:
-        exception.add_note(f"also failed: {failure.where}: {failure.exception!r}")
+        _note(exception, f"also failed: {failure.where}: {failure.exception!r}")
     if len(others) > _MAX_NOTES:
-        exception.add_note(f"and {len(others) - _MAX_NOTES} more nodes failed")
+        _note(exception, f"and {len(others) - _MAX_NOTES} more nodes failed")
+
+
+def _note(exception: BaseException, text: str) -> None:
+    with suppress(AttributeError):  # a frozen exception takes no notes
+        exception.add_note(text)
 
 
 def report(everything: bool = False) -> None:
     """Log the failures past the cap or, at exit, all unseen ones. Call it without LOCK."""
-    if not (_overflow or everything):
+    if not (overflow or everything):
         return
     with LOCK:
-        unseen, _overflow[:] = _overflow[:], []
+        unseen, overflow[:] = overflow[:], []
         for failure in tuple(_open) if everything else ():
             if not failure.seen:
                 unseen.append(failure)
             deliver(failure, None)
-    for failure in unseen:
+    log(unseen)
+
+
+def log(failures: Iterable[Failure]) -> None:
+    for failure in failures:
         logger.error("a node failed and nobody saw it", exc_info=failure.to_raise())
 
 
 def forget_all() -> None:
     """In a forked child: the parent's failures are the parent's to report."""
-    _overflow.clear()
+    overflow.clear()
     for failure in tuple(_open):
         deliver(failure, None)

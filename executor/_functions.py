@@ -1,9 +1,12 @@
 """Users' functions as nodes: their arguments, and calling them on a thread or an event loop."""
 
 import inspect
+import math
 import sys
 import threading
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from types import CoroutineType, FunctionType
@@ -21,8 +24,9 @@ from ._node import LOCK, Node
 from ._queue import Queue
 from ._status import DeadlockError
 from ._submitting import submit
-from ._waiting import loop_nodes
+from ._waiting import coroutine_nodes
 
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PLAIN_DATA = frozenset({int, float, str, bytes, bool, type(None)})
 
 
@@ -43,14 +47,15 @@ def submit_function(
         is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     else:
         raise TypeError(f"submit needs a function, and got {type(function).__name__}")
-    inputs, nbytes = (), 0
+    inputs: tuple[Any, ...] = ()
+    nbytes = 0
     if kwargs or not _PLAIN_DATA.issuperset(map(type, args)):
         args, kwargs, inputs, nbytes = _snapshot(args, kwargs)
     job = (CoroutineJob if is_async else Job)(function, args, kwargs)
     node = Node(queue, current_client(), ambient.get().work, inputs, nbytes, None, job)
-    if job.loop_thread is None:
+    if not is_async:
         submit(node)
-    elif queue.synchronous:
+    elif queue.synchronous and job.needs_this_thread:
         raise DeadlockError(
             "a synchronous executor would block the event loop that has to run this coroutine; "
             "await it directly"
@@ -59,7 +64,7 @@ def submit_function(
         submit(node)
         with LOCK:
             if job.context is not None:
-                loop_nodes.add(node)
+                coroutine_nodes.add(node)
     handle: Handle[Any] = Handle()
     handle._source = node
     return handle
@@ -92,8 +97,6 @@ class Job:
 
     __slots__ = ("args", "context", "function", "kwargs", "label")
 
-    loop_thread: int | None = None  # the thread of the client's loop, if the job needs one
-
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.function: Any = function
         self.args, self.kwargs = args, kwargs
@@ -106,6 +109,10 @@ class Job:
             function = self.function.func if type(self.function) is partial else self.function
             self.label = getattr(function, "__name__", type(function).__name__)
         return self.label
+
+    @property
+    def needs_this_thread(self) -> bool:
+        return False
 
     def run(self, node: Node) -> bool:
         """Start the node, and say whether it has finished."""
@@ -122,8 +129,9 @@ class Job:
             queue.finished = node.seq
             node.job = None
         except BaseException as error:
-            node.failure = Failure.raised(error, node)
+            node.failure = _failure_of(error, node)
             queue.finished = node.seq
+            del node  # the traceback leads to this frame
         return True
 
     def _call(self, node: Node, queue: Queue | None) -> Any:
@@ -139,88 +147,110 @@ class Job:
         """Let go of the function and its arguments, but not its name. Needs LOCK."""
         self.label = self.name
         self.function = self.args = self.kwargs = self.context = None
-        loop_nodes.discard(node)
+        coroutine_nodes.discard(node)
+
+
+def _failure_of(error: BaseException, node: Node) -> Failure:
+    """Keep the traceback's lines, and let go of its locals, except in the mode for debugging."""
+    failure, traceback = Failure.raised(error, node), error.__traceback__
+    while traceback is not None and not node.queue.synchronous:
+        # Clearing a generator's frame would close it, and an error may have passed through one.
+        if not traceback.tb_frame.f_code.co_flags & _RESUMABLE:
+            with suppress(RuntimeError):  # it is still running
+                traceback.tb_frame.clear()
+        traceback = traceback.tb_next
+    return failure
 
 
 class CoroutineJob(Job):
     """An async function. Its task holds the queue, and no thread, until it ends."""
 
-    __slots__ = ("loop", "loop_thread")
+    __slots__ = ("_thread", "loop")
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         super().__init__(function, args, kwargs)
-        library = loop_library()
-        self.loop: Any = None
-        self.loop_thread = threading.get_ident() if library else None
+        library = None if _runner.scheduler.is_this_thread else loop_library()
+        self.loop: Any = None  # the client's; None stands for the scheduler's
+        self._thread = threading.get_ident()
         if library == "trio":
             self.loop = sys.modules["trio"].lowlevel.current_trio_token()
         elif library is not None:
             self.loop = sys.modules["asyncio"].get_running_loop()
 
+    @property
+    def needs_this_thread(self) -> bool:
+        if self.loop is None:
+            return _runner.scheduler.is_this_thread
+        return self._thread == threading.get_ident()
+
     def run(self, node: Node) -> bool:
+        loop: Any = self.loop or _runner.scheduler.token()
+        tether = _Tether(self, node)
         node.queue.functions += 1
         node.queue.runner = self
-        task, loop = _Task(self, node), self.loop or _runner.scheduler.token()
-        try:
-            if loop is None:  # no thread can be started
-                import trio
+        if loop is None:  # no thread can be started
+            import trio
 
-                self.context.run(trio.run, task.run)
-            elif hasattr(loop, "run_sync_soon"):
-                loop.run_sync_soon(task.start_on_trio)
+            self.context.run(trio.run, self.main, node)
+            return False
+        with suppress(RuntimeError):  # the loop has ended
+            if hasattr(loop, "run_sync_soon"):
+                loop.run_sync_soon(tether.start_on_trio)
             else:
-                loop.call_soon_threadsafe(task.start_on_asyncio, loop)
-        except RuntimeError:
-            task.abandon()
+                loop.call_soon_threadsafe(tether.start_on_asyncio, loop)
         return False
 
-
-class _Task:
-    """Held only by the event loop, so that a loop which ends without running it cannot lose it."""
-
-    def __init__(self, job: CoroutineJob, node: Node) -> None:
-        self._job, self._node, self._ended = job, node, False
-
-    def start_on_trio(self) -> None:
-        try:
-            spawn = sys.modules["trio"].lowlevel.spawn_system_task
-            spawn(self.run, name=self._job.name, context=self._job.context)
-        except RuntimeError:  # the run is ending
-            self.abandon()
-
-    def start_on_asyncio(self, loop: Any) -> None:
-        task = loop.create_task(self.run(), name=self._job.name, context=self._job.context)
-        _asyncio_tasks.add(task)
-        task.add_done_callback(_asyncio_tasks.discard)
-        task.add_done_callback(lambda _: self.abandon())  # if cancelled before its first step
-
-    async def run(self) -> None:
-        job, node = self._job, self._node
+    async def main(self, node: Node) -> None:
         try:
             # The loop's default executor may be the very one that this node is holding.
-            node.value = await job._call(node, Queue("default"))
+            node.value = await self._call(node, Queue("default"))
         except BaseException as error:
             if _is_cancellation(error):
-                self.abandon()
+                self.abandon(node)
                 raise
-            node.failure = Failure.raised(error, node)
-        self._end()
+            self._end(node, _failure_of(error, node))
+        else:
+            self._end(node, None)
 
-    def abandon(self) -> None:
-        if not self._ended:
-            self._node.failure = Failure.cancelled(self._node, "was cancelled with its event loop")
-            self._end()
+    def abandon(self, node: Node) -> None:
+        """End a started node that its loop will never finish."""
+        if node.queue.runner is self:
+            self._end(node, Failure.cancelled(node, "was cancelled with its event loop"))
 
-    __del__ = abandon
-
-    def _end(self) -> None:
-        self._ended = True
+    def _end(self, node: Node, failure: Failure | None) -> None:
         with LOCK:
-            self._job.release(self._node)
-        _runner.resume(self._node)
+            if node.queue.runner is not self:  # given up already
+                return
+            self.release(node)
+            node.failure = failure
+            node.queue.finished = node.seq
+            node.queue.runner = None
+        _runner.drive(node.queue, node, patience=0)
 
 
-_asyncio_tasks: set[object] = set()  # asyncio holds its tasks only weakly
+class _Tether:
+    """Held only by an event loop, so that one which ends too soon cannot strand a node."""
+
+    def __init__(self, job: CoroutineJob, node: Node) -> None:
+        self._job, self._node, self._taut = job, node, True
+
+    def __del__(self) -> None:
+        if self._taut:
+            self._job.abandon(self._node)
+
+    def start_on_trio(self) -> None:
+        job, spawn = self._job, sys.modules["trio"].lowlevel.spawn_system_task
+        with suppress(RuntimeError):  # the run is ending
+            spawn(job.main, self._node, name=job.name, context=job.context)
+            self._taut = False  # trio runs every task to its end
+
+    def start_on_asyncio(self, loop: Any) -> None:
+        job = self._job
+        self._task = loop.create_task(job.main(self._node), name=job.name, context=job.context)
+        # asyncio holds tasks only weakly, and leaves them pending when it closes. It holds a timer
+        # until that is cancelled or the loop closes, and either lets go of this tether.
+        timer = weakref.ref(loop.call_later(math.inf, id, self))
+        self._task.add_done_callback(lambda _: (handle := timer()) and handle.cancel())
 
 
 def _is_cancellation(error: BaseException) -> bool:
@@ -230,7 +260,7 @@ def _is_cancellation(error: BaseException) -> bool:
         return True
     if library == "asyncio":
         asyncio = sys.modules["asyncio"]
-        return isinstance(error, asyncio.CancelledError) and asyncio.current_task().cancelling()
+        return isinstance(error, asyncio.CancelledError) and asyncio.current_task().cancelling() > 0
     cancelled = sys.modules["trio"].Cancelled
     if isinstance(error, BaseExceptionGroup):
         return error.split(cancelled)[1] is None

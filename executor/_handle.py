@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from ._cancelling import cancel
-from ._clients import current_client
+from ._clients import current_client, delegate
 from ._failures import deliver
 from ._node import LOCK, Node, resolve
 from ._runner import call_back
@@ -61,13 +61,18 @@ class Handle(Generic[T]):
             source = _read(source)
         return self._present(source)  # type: ignore[no-any-return]
 
+    @property
+    def _asyncio_future_blocking(self) -> None:
+        """Not a future. asyncio asks this, in the calling task, before it wraps one in a task."""
+        delegate()
+
     def done(self) -> bool:
         """Whether the node has settled, with a value or otherwise. It never waits."""
         source = self._current()
         return type(source) is not Node or source.done
 
     def cancel(self) -> bool:
-        """Stop the node, if it has not started, and its dependents. Says whether it is cancelled."""
+        """Stop the node, unless it has started, and its dependents. Says if it is cancelled."""
         source = self._current()
         if type(source) is not Node:
             return False
@@ -92,7 +97,8 @@ class Handle(Generic[T]):
         if type(source) is Node:
             with LOCK:
                 if not source.done:
-                    source.callbacks = [*(source.callbacks or ()), partial(callback, self)]
+                    source.callbacks = source.callbacks or []
+                    source.callbacks.append(partial(callback, self))
                     return
         call_back(partial(callback, self))
 

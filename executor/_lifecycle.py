@@ -7,10 +7,11 @@ import time
 
 from . import _cancelling, _failures, _runner, cpu
 from ._failures import Failure
+from ._functions import CoroutineJob
 from ._node import LOCK, Node
 from ._queue import active
 from ._status import DeadlockError
-from ._waiting import block, loop_nodes
+from ._waiting import block, coroutine_nodes
 from ._workers import workers
 
 
@@ -59,10 +60,7 @@ def _at_exit() -> None:
 
 def _drain() -> None:
     while active:
-        with LOCK:
-            stranded = tuple(loop_nodes)  # their loops will not run again
-        for node in stranded:
-            _strand(node)
+        _strand_coroutines()
         with LOCK:
             marks = [queue.mark() for queue in active]
         for mark in marks:
@@ -72,11 +70,14 @@ def _drain() -> None:
                 queue.advance()
 
 
-def _strand(node: Node) -> None:
-    _cancelling.cancel([node])
-    if not node.done:
-        node.failure = Failure.cancelled(node, "was cancelled with its event loop")
-        _runner.resume(node)
+def _strand_coroutines() -> None:
+    """Cancel the nodes that need a client's event loop, since none will run again."""
+    with LOCK:
+        jobs = {node: node.job for node in coroutine_nodes}
+    stranded = {n: job for n, job in jobs.items() if isinstance(job, CoroutineJob) and job.loop}
+    _cancelling.cancel(stranded)
+    for node, job in stranded.items():
+        job.abandon(node)
 
 
 def _died_of_ctrl_c() -> bool:

@@ -40,6 +40,10 @@ class Event:
         # Called with LOCK held, so they must not block. Ctrl-C can make one be called twice.
         self.waiters: dict[Callable[[], object], None] | None = None
 
+    def horizon(self) -> int:
+        """The seq of the last node that is known to have to finish first."""
+        return self.seq
+
     def watch(self, wake: Callable[[], object]) -> None:
         if self.waiters is None:
             self.waiters = {}
@@ -123,8 +127,7 @@ class Node(Event):
     def name(self) -> str:
         if self.call is not None:
             return self.call.op.name
-        assert self.job is not None
-        return self.job.name
+        return "a function" if self.job is None else self.job.name
 
     @property
     def origin(self) -> Origin:
@@ -141,7 +144,7 @@ def resolve(source: Any, when: float) -> Any:
     while type(source) is Node and source.done:
         if source.failure is None:
             return source.value
-        if not source.is_update or source.failure.delivery_time(source.client) >= when:
+        if not source.is_update or source.failure.delivery_time(source) >= when:
             break
         source = source.previous
     return source

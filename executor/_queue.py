@@ -51,6 +51,13 @@ class Ticket(Event):
         super().__init__(queue, 0)
         self.count, self.node, self.on_loop = count, node, on_loop
 
+    def horizon(self) -> int:
+        nodes, limit = self.queue.nodes, self.queue.limit
+        if self.node is not None:
+            return nodes[0].seq if nodes and not self.queue.fits(self.node, 0) else 0
+        excess = len(nodes) + self.count - limit if limit else 0
+        return nodes[excess - 1].seq if excess > 0 else 0
+
 
 @attrs.define(eq=False, repr=False)
 class Queue:
@@ -124,13 +131,11 @@ class Queue:
         if not nodes:
             self.nbytes = 0
             active.pop(self, None)
-            while self.barriers and self.barriers[0][1].done:
-                self.barriers.popleft()
             self.refresh()
         while marks and (not nodes or marks[0].seq < nodes[0].seq):
             marks[0].fire()
             marks.popleft()
-        while line and self.admits(line[0]):
+        while line and (line[0].done or self.admits(line[0])):
             ticket = line[0]
             if ticket.node is not None:
                 ticket.fire()
@@ -140,6 +145,20 @@ class Queue:
                 ticket.done = True
             ticket.fire()
             line.popleft()
+
+    def hold_back(self, event: Event, seq: int) -> None:
+        """Make the nodes after `seq` wait for `event`."""
+        if self._lift_barrier not in (event.waiters or ()):
+            event.watch(self._lift_barrier)
+            self.idle = False
+            self.barriers.append((seq, event))
+
+    def _lift_barrier(self) -> None:
+        for index, (_, event) in enumerate(self.barriers):
+            if event.done:
+                del self.barriers[index]
+                break
+        self.refresh()
 
     def mark(self) -> Event:
         """An event for the moment when everything submitted so far has settled."""

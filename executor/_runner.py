@@ -13,7 +13,7 @@ from . import _batches, cpu
 from ._ambient import Ambient, ambient, defaults
 from ._call import HAND_OFF_NS
 from ._clients import end_thread_client
-from ._failures import Failure, logger, record, report, skip_reason
+from ._failures import Failure, logger, overflow, record, report, skip_reason
 from ._node import LOCK, Event, Node, resolve
 from ._queue import Queue, active
 from ._scheduler import Scheduler
@@ -60,6 +60,17 @@ def _work(queue: Queue) -> None:
     if defaults.queue is queue:  # or the functions in it would compute on their own executor
         defaults.queue = Queue("default")
     drive(queue)
+    if scheduler.owes_idle:
+        with LOCK:
+            if not active:
+                scheduler.tick_soon()
+
+
+def _forget_function() -> None:
+    """Keep what one function left on a worker from reaching the next, which may be anyone's."""
+    end_thread_client()
+    if not defaults.queue.idle:
+        defaults.queue = Queue("default")
 
 
 def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) -> None:
@@ -72,6 +83,7 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
     try:
         with LOCK:
             if queue.runner is not None:
+                _pass_core_on()
                 return
             queue.runner = token
             lingering.pop(queue, None)
@@ -83,6 +95,7 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
                 queue.started = queue.finished
                 computing.discard(queue)
             _pass_core_on()
+            queue.advance()
             kick(queue)
         raise
 
@@ -92,40 +105,42 @@ def _run(queue: Queue, until: Event | None, patience: float) -> None:
     while True:
         with LOCK:
             listeners = _settle(queue)
-            if listeners is None:
-                batch, cost = _take(queue, until, patience, had_core)
-                if not batch:
-                    queue.runner = None
-                    if waiting_for_core:
-                        _pass_core_on()
-                    break
-                if had_core and waiting_for_core:
-                    _pass_core_on()
+            batch, cost = _take(queue, until, patience, had_core) if listeners is None else ([], 0)
+            if not batch and listeners is None:
+                queue.runner = None
+            if waiting_for_core:
+                _pass_core_on()
+        if overflow:
+            report()
         if listeners is not None:
             run_callbacks(listeners, holds_queue=True)
             continue
+        if not batch:
+            return
         job, had_core = batch[0].job, queue in computing
         if job is None:
             patience -= cost
-            _batches.compute(queue, batch, cpu.num_threads() - len(computing) + had_core)
+            try:
+                _batches.compute(queue, batch, cpu.num_threads() - len(computing) + had_core)
+            except Exception as error:
+                if until is not None:
+                    raise  # perhaps by a signal handler, so a worker tries again
+                _fail_batch(batch, error)
             computing.discard(queue)
         elif job.run(batch[0]):
             if until is None:
-                end_thread_client()
+                _forget_function()
         else:
-            return  # a coroutine, which is the runner until it calls `resume`
+            return  # a coroutine, which is the runner until it ends
         batch = []  # a reference to a node would make its value look wanted
-    report()
 
 
-def resume(node: Node) -> None:
-    """Carry on after a coroutine node has its outcome."""
-    with LOCK:
-        if node.done:  # given up at exit or at fork
-            return
-        node.queue.finished = node.seq
-        node.queue.runner = None
-    drive(node.queue, node, patience=0)
+def _fail_batch(batch: list[Node], error: Exception) -> None:
+    """After a fault in a back end, since running the batch again would never end."""
+    failure = Failure.raised(error, batch[0])
+    for node in batch:
+        node.failure = failure
+    batch[0].queue.finished = batch[-1].seq
 
 
 def _take(
@@ -220,8 +235,12 @@ def settle_failed(node: Node) -> None:
     assert failure is not None
     if node.inputs and node.call is not None:
         source = resolve(node.inputs[0], node.seq)
-        chained = type(source) is Node and source.is_update and source.failure is failure
-        node.previous = source.previous if chained else source
+        node.previous = source
+        if type(source) is Node and source.failure is failure:
+            if source.is_update:
+                node.previous = source.previous
+            else:
+                source.previous = None  # or a chain of dependents would pin one another
     record(node)
     if node.job is not None:
         node.job.release(node)

@@ -31,6 +31,11 @@ class Scheduler:
         self._token: TrioToken | None = None
         self._running = threading.Event()
         self.ticks_left = 0
+        self.owes_idle = False  # the ticks ran out while there was work
+
+    @property
+    def is_this_thread(self) -> bool:
+        return self._thread is not None and self._thread.ident == threading.get_ident()
 
     def tick_soon(self) -> bool:
         """Promise a call of `on_tick` within the linger, or say that none can be promised yet."""
@@ -39,7 +44,7 @@ class Scheduler:
                 self._start()
                 return False
             self._token.run_sync_soon(self._spawn, self._tick, idempotent=True)
-        self.ticks_left = _SPARE_TICKS
+        self.ticks_left, self.owes_idle = _SPARE_TICKS, False
         return True
 
     def token(self) -> "TrioToken | None":
@@ -92,6 +97,7 @@ class Scheduler:
                 busy = self._on_tick()
                 self.ticks_left = max(self.ticks_left - 1, 0)
                 if not self.ticks_left:
+                    self.owes_idle = busy
                     break
         if not busy:
             self._on_idle()

@@ -4,21 +4,21 @@ from ._ambient import ambient
 from ._batches import only_reader
 from ._call import HAND_OFF_NS
 from ._clients import loop_library
-from ._failures import as_one, clear, deliver, record
+from ._failures import deliver, record
 from ._node import LOCK, Node, now
 from ._queue import Queue, Ticket
 from ._runner import PATIENCE_NS, drive, kick, linger, lingering, scheduler
 from ._status import ClosedError, QueueFullError
-from ._waiting import block, suspend
+from ._waiting import block, run_for_caller, suspend
 
 
 def submit(node: Node) -> None:
     """Queue `node`, blocking while there is no room. On a synchronous executor, run it too."""
     queue = node.queue
-    if queue.synchronous:
-        _run_at_call(node)
-        return
     try:
+        if queue.synchronous:
+            _run_at_call(node)
+            return
         with LOCK:
             unusual = queue.closed or queue.line or queue.accounts or queue.reserved
             if not unusual and queue.fits(node, 0):
@@ -31,7 +31,7 @@ def submit(node: Node) -> None:
                 if not _start(node):
                     return
         drive(queue, node, PATIENCE_NS)
-    except KeyboardInterrupt:
+    except BaseException:
         with LOCK:
             kick(queue)
         raise
@@ -62,61 +62,71 @@ def _run_at_call(node: Node) -> None:
         if type(source) is Node:
             block(source)
     _admit(node)
-    drive(queue, node)
-    block(node)
-    if node.failure is not None and queue.on_error == "abort":
+    run_for_caller(node)
+    if node.failure is not None and (
+        queue.on_error == "abort" or isinstance(node.failure.exception, KeyboardInterrupt)
+    ):
         with LOCK:
             deliver(node.failure, node.client)
         raise node.failure.to_raise()
 
 
 def _admit(node: Node) -> None:
+    ticket = Ticket(node.queue, 1, node, on_loop=loop_library() is not None)
+    try:
+        try:
+            while not _try_to_admit(node, ticket):
+                block(ticket)
+        finally:
+            withdraw(ticket)
+    except BaseException:
+        withdraw(ticket)  # Ctrl-C may have hit the first try, and a stale ticket stops the line
+        raise
+
+
+def _try_to_admit(node: Node, ticket: Ticket) -> bool:
+    """Queue the node, or else see that its ticket is in the line."""
     queue = node.queue
     scopes = [work for work in node.work.chain() if work.queue is queue] if node.work else []
     inside = ambient.get().node
-    from_own_node = inside is not None and inside.queue is queue and not inside.done
-    ticket = Ticket(queue, 1, node, on_loop=loop_library() is not None)
-    try:
-        while True:
-            with LOCK:
-                if queue.closed and not from_own_node:
-                    raise closed_error(queue)
-                held = next((w.ticket for w in scopes if w.ticket and w.ticket.count), None)
-                ticket.count = 0 if held or from_own_node else 1
-                goes_first = ticket.count == 0 or ticket.on_loop
-                if queue.byte_limit is not None and queue.nbytes + node.nbytes > queue.byte_limit:
-                    queue.recount_bytes()
-                if (goes_first or not queue.line or queue.line[0] is ticket) and queue.admits(
-                    ticket
-                ):
-                    _raise_if_overdue(node)
-                    if held:
-                        held.count -= 1
-                        queue.reserved -= 1
-                    queue.append(node, now())
-                    return
-                if not all(work.block for work in scopes):
-                    kick(queue)
-                    raise QueueFullError(
-                        f"executor {queue.name!r} is full; await room with `scope(reserve=n)`"
-                    )
-                if ticket not in queue.line:
-                    queue.line.insert(0 if goes_first else len(queue.line), ticket)
-                ticket.done = False
-                ticket.seq = 0 if queue.fits(node, 0) else queue.nodes[0].seq
-                queue.advance()
-            block(ticket)
-    finally:
-        withdraw(ticket)
+    with LOCK:
+        from_own_node = inside is not None and inside.queue is queue and not inside.done
+        if queue.closed and not from_own_node:
+            raise closed_error(queue)
+        held = next((w.ticket for w in scopes if w.ticket and w.ticket.count), None)
+        ticket.count = 0 if held or from_own_node else 1
+        goes_first = ticket.count == 0 or ticket.on_loop
+        if queue.byte_limit is not None and queue.nbytes + node.nbytes > queue.byte_limit:
+            queue.recount_bytes()
+        if (goes_first or not queue.line or queue.line[0] is ticket) and queue.admits(ticket):
+            _append(node)
+            if held:
+                held.count -= 1
+                queue.reserved -= 1
+            return True
+        if not all(work.block for work in scopes):
+            kick(queue)
+            raise QueueFullError(
+                f"executor {queue.name!r} is full; await room with `scope(reserve=n)`"
+            )
+        if ticket not in queue.line:
+            queue.line.insert(0 if goes_first else len(queue.line), ticket)
+        ticket.done = False
+        queue.advance()
+        return False
 
 
-def _raise_if_overdue(node: Node) -> None:
-    """Raise a failure at a fixed distance from its node, so that timing cannot move the line."""
-    account = node.queue.accounts.get(node.client)
-    if account is not None and node.queue.on_error == "abort" and not node.queue.synchronous:
-        if account.grace <= 0:
-            raise as_one(clear(node.queue, node.client))
-        account.grace -= 1
+def _append(node: Node) -> None:
+    """Queue a node that has room, unless a failure of its client has waited long enough."""
+    queue, seq = node.queue, now()
+    account = queue.accounts.get(node.client)
+    if account is not None and queue.on_error == "abort":
+        if account.overdue:
+            failure = account.first
+            deliver(failure, node.client)
+            raise failure.to_raise()
+        account.latest.append(seq)
+    queue.append(node, seq)
 
 
 async def reserve(ticket: Ticket) -> None:
@@ -125,8 +135,6 @@ async def reserve(ticket: Ticket) -> None:
     with LOCK:
         if queue.closed:
             raise closed_error(queue)
-        if queue.limit is not None and len(queue.nodes) + ticket.count > queue.limit:
-            ticket.seq = queue.nodes[0].seq
         queue.line.append(ticket)
         queue.advance()
     await suspend(ticket)
@@ -138,11 +146,11 @@ def withdraw(ticket: Ticket) -> None:
     """Leave the line, and give back the slots that were reserved and not used."""
     queue = ticket.queue
     with LOCK:
-        if ticket in queue.line:
-            queue.line.remove(ticket)
-        elif ticket.node is None and ticket.done:
+        if ticket.node is None and ticket.done:
             queue.reserved -= ticket.count
         ticket.count = 0
+        if ticket in queue.line:
+            queue.line.remove(ticket)
         if queue.line:
             queue.advance()
 

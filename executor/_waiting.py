@@ -18,8 +18,8 @@ from ._workers import workers
 # Lock waits cannot be interrupted on Windows, and elsewhere miss a signal that comes just before.
 _SLICE_SECONDS = 0.1
 
-loop_nodes: set[Node] = set()
-"""Pending coroutine nodes that need a client's event loop. LOCK guards it."""
+coroutine_nodes: set[Node] = set()
+"""Those that are pending. A thread that blocks may be the one whose loop they need."""
 
 _awaited_by: dict[Node, list[Event]] = {}
 """What the user code of running nodes waits for."""
@@ -71,9 +71,26 @@ def block(event: Event, deadline: float | None = None) -> None:
                     head = f"; it is at {queue.nodes[0]}" if queue.nodes else ""
                     raise TimeoutError(f"timed out waiting on executor {queue.name!r}{head}")
                 _refuse_deadlock(event, inside, blocking=True)
-                kick(queue)  # in case Ctrl-C cut a submit short
+                queue.advance()  # these two mend what a second Ctrl-C may have cut short
+                kick(queue)
     finally:
         _end(event, wake, inside)
+
+
+def run_for_caller(node: Node) -> None:
+    """Run a synchronous executor's node here, as a wait by whatever node is calling."""
+    inside = ambient.get().node
+    try:
+        if inside is not None:
+            _begin(node, _do_nothing, inside, blocking=True)
+        drive(node.queue, node)
+    finally:
+        _end(node, _do_nothing, inside)
+    block(node)
+
+
+def _do_nothing() -> None:
+    pass
 
 
 async def suspend(event: Event | None) -> None:
@@ -128,14 +145,11 @@ def _end(event: Event, wake: Callable[[], None], inside: Node | None) -> None:
 
 
 def _refuse_deadlock(event: Event, inside: Node | None, blocking: bool) -> None:
-    if inside is None and not (blocking and loop_nodes):
+    if inside is None and not (blocking and coroutine_nodes):
         return
-    thread = threading.get_ident()
 
     def needs_caller(node: Node) -> bool:
-        return node is inside or (
-            blocking and node.job is not None and node.job.loop_thread == thread
-        )
+        return node is inside or (blocking and node.job is not None and node.job.needs_this_thread)
 
     culprit = None
     for alternative in event.events if isinstance(event, AnyOf) else (event,):
@@ -160,12 +174,14 @@ def _find_prerequisite(event: Event, matches: Callable[[Node], bool]) -> Node | 
     while events:
         event = events.pop()
         queue, start = event.queue, searched.get(event.queue, 0)
-        if event.done or event.seq <= start:
+        if event.done or (last := event.horizon()) <= start:
             continue
-        searched[queue] = event.seq
-        events += [barrier for seq, barrier in queue.barriers if seq < event.seq]
+        searched[queue] = last
+        events += [barrier for seq, barrier in queue.barriers if seq < last]
         for node in queue.nodes:
-            if start < node.seq <= event.seq:
+            if node.seq > last:
+                break
+            if node.seq > start:
                 if matches(node):
                     return node
                 events += [source for source in node.inputs if type(source) is Node]
