@@ -42,18 +42,17 @@ _principal: ContextVar[Client] = ContextVar("eagerly.principal")
 
 
 def loop_library() -> str | None:
-    """The name of the library whose task is running, if one is."""
-    # Both install these hooks while they run, and looking costs a tenth of asking sniffio.
-    if sys.get_asyncgen_hooks()[0] is None:
-        return None
-    try:
-        return sniffio.current_async_library()
-    except sniffio.AsyncLibraryNotFoundError:
-        return None
+    """The name of the library whose event loop is running on this thread, if one is."""
+    if sniffio.thread_local.name == "trio":
+        return "trio"
+    # Asking sniffio about asyncio costs 1 us outside a loop, and importing asyncio far more.
+    get_loop = getattr(sys.modules.get("_asyncio"), "_get_running_loop", None)
+    return "asyncio" if get_loop is not None and get_loop() is not None else None
 
 
 def current_client() -> Client:
-    task = None if sys.get_asyncgen_hooks()[0] is None else _current_task()
+    library = loop_library()
+    task = None if library is None else _current_task(library)
     if task is not None:
         client = _task_clients.get(task)
         if client is None:
@@ -64,11 +63,6 @@ def current_client() -> Client:
         this_thread.life = _Life()
         client = this_thread.client = Client(this_thread.life)
     return client
-
-
-def end_thread_client() -> None:
-    """Make whatever this thread does next a new client."""
-    this_thread.client = this_thread.life = None
 
 
 def delegate() -> None:
@@ -82,10 +76,9 @@ def _principal_of(task: Any) -> Client | None:
     return _principal.get(None) if is_wrapper else None
 
 
-def _current_task() -> Any:
-    library = loop_library()
+def _current_task(library: str) -> Any:
+    """None in a loop's callback or signal handler."""
     if library == "asyncio":
         return sys.modules["asyncio"].current_task()
-    if library == "trio" and sys.modules["trio"].lowlevel.in_trio_task():
-        return sys.modules["trio"].lowlevel.current_task()
-    return None
+    lowlevel = sys.modules["trio"].lowlevel
+    return lowlevel.current_task() if lowlevel.in_trio_task() else None

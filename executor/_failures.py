@@ -97,7 +97,9 @@ class Account:
         # lets a submit raise at a place that timing cannot move.
         self.latest: deque[int] = deque(maxlen=self.queue.limit or DEFAULT_GRACE)
         if self.queue.on_error == "abort":
-            later = [n.seq for n in self.queue.nodes if n.client is node.client and n.seq > node.seq]
+            later = [
+                n.seq for n in self.queue.nodes if n.client is node.client and n.seq > node.seq
+            ]
             self.latest.extend([node.seq, *later])
 
     @property
@@ -155,13 +157,13 @@ def _evict() -> None:
         deliver(victim, None)
 
 
-def skip_reason(node: Node) -> Failure | None:
-    """The failure for which an effect that has reached the head of its queue must not run."""
+def skip(node: Node) -> Failure | None:
+    """The outcome of an effect that has reached the head of its queue, if it must not run."""
     account = node.queue.accounts.get(node.client)
     if node.skipped_by is None and account is not None and node.queue.on_error == "abort":
         node.skipped_by = account.first
         node.skipped_by.skipped += 1
-    return node.skipped_by
+    return node.skipped_by and Failure.aborted(node, node.skipped_by)
 
 
 def _skip_effects(queue: "Queue", client: Client, by: Failure, after: int, before: float) -> None:

@@ -27,6 +27,7 @@ from ._submitting import submit
 from ._waiting import coroutine_nodes
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_new = object.__new__
 _PLAIN_DATA = frozenset({int, float, str, bytes, bool, type(None)})
 
 
@@ -49,8 +50,10 @@ def submit_function(
         raise TypeError(f"submit needs a function, and got {type(function).__name__}")
     inputs: tuple[Any, ...] = ()
     nbytes = 0
-    if kwargs or not _PLAIN_DATA.issuperset(map(type, args)):
-        args, kwargs, inputs, nbytes = _snapshot(args, kwargs)
+    for argument in (*args, *kwargs.values()) if kwargs else args:
+        if type(argument) not in _PLAIN_DATA:
+            args, kwargs, inputs, nbytes = _snapshot(args, kwargs)
+            break
     job = (CoroutineJob if is_async else Job)(function, args, kwargs)
     node = Node(queue, current_client(), ambient.get().work, inputs, nbytes, None, job)
     if not is_async:
@@ -135,7 +138,10 @@ class Job:
         return True
 
     def _call(self, node: Node, queue: Queue | None) -> Any:
-        ambient.set(Ambient(queue, None, (), node))
+        inside = _new(Ambient)  # its __init__ would add a twentieth to a whole submit
+        inside.queue, inside.interceptors, inside.node = queue, (), node
+        inside.work = inside.outer = None
+        ambient.set(inside)
         args, kwargs, values = self.args, self.kwargs, node.inputs
         if values:
             args, kwargs = _nest.replace(

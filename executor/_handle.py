@@ -44,7 +44,7 @@ class Handle(Generic[T]):
 
         Raises `TimeoutError` after `timeout` seconds, which stops the wait and not the work.
         """
-        source, deadline = self._current(), deadline_of(timeout)
+        source, deadline = self._current(), None if timeout is None else deadline_of(timeout)
         while type(source) is Node:
             block(source, deadline)
             source = _read(source)

@@ -117,9 +117,12 @@ class Node(Event):
         self.failure: Failure | None = None
         self.skipped_by: Failure | None = None
         self.callbacks: list[Callable[[], object]] | None = None
-        frame = sys._getframe(2)
-        while frame.f_globals.get("__package__") in _OUR_PACKAGES and frame.f_back is not None:
-            frame = frame.f_back
+        try:
+            frame = sys._getframe(3)  # the two between are always ours, and each look costs 0.1 us
+        except ValueError:
+            frame = sys._getframe(1)
+        while frame.f_globals.get("__package__") in _OUR_PACKAGES and (outer := frame.f_back):
+            frame = outer
         self.code = frame.f_code
         self.offset = frame.f_lasti
 

@@ -12,8 +12,8 @@ from types import MethodType
 from . import _batches, cpu
 from ._ambient import Ambient, ambient, defaults
 from ._call import HAND_OFF_NS
-from ._clients import end_thread_client
-from ._failures import Failure, logger, overflow, record, report, skip_reason
+from ._clients import this_thread
+from ._failures import logger, overflow, record, report, skip
 from ._node import LOCK, Event, Node, resolve
 from ._queue import Queue, active
 from ._scheduler import Scheduler
@@ -68,7 +68,7 @@ def _work(queue: Queue) -> None:
 
 def _forget_function() -> None:
     """Keep what one function left on a worker from reaching the next, which may be anyone's."""
-    end_thread_client()
+    this_thread.client = this_thread.life = None
     if not defaults.queue.idle:
         defaults.queue = Queue("default")
 
@@ -79,15 +79,34 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
     A client gives the event that it waits for, and with finite `patience` it runs only that many
     nanoseconds of built-in ops. Whatever is left goes to a worker.
     """
-    token = object()
+    token, had_core = object(), False
     try:
-        with LOCK:
-            if queue.runner is not None:
-                _pass_core_on()
-                return
-            queue.runner = token
-            lingering.pop(queue, None)
-        _run(queue, until, patience)
+        while True:
+            with LOCK:
+                if queue.runner is not token:
+                    if queue.runner is not None:
+                        _pass_core_on()
+                        return
+                    queue.runner = token
+                    lingering.pop(queue, None)
+                batch, cost, listeners = _step(queue, until, patience, had_core)
+                if waiting_for_core:
+                    _pass_core_on()
+            if overflow:
+                report()
+            if not batch:
+                if listeners is None:
+                    return
+                run_callbacks(listeners, holds_queue=True)
+            elif (job := batch[0].job) is None:
+                patience, had_core = patience - cost, cost >= HAND_OFF_NS
+                _batches.compute(queue, batch, cpu.num_threads() - len(computing) + had_core)
+                computing.discard(queue)
+            elif not job.run(batch[0]):
+                return  # a coroutine, which is the runner until it ends
+            elif until is None and this_thread.client is not None:
+                _forget_function()
+            batch = listeners = None  # a reference to a node would make its value look wanted
     except BaseException:
         with LOCK:
             if queue.runner is token:
@@ -100,88 +119,64 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
         raise
 
 
-def _run(queue: Queue, until: Event | None, patience: float) -> None:
-    had_core = False
-    while True:
-        with LOCK:
-            listeners = _settle(queue)
-            batch, cost = _take(queue, until, patience, had_core) if listeners is None else ([], 0)
-            if not batch and listeners is None:
-                queue.runner = None
-            if waiting_for_core:
-                _pass_core_on()
-        if overflow:
-            report()
-        if listeners is not None:
-            run_callbacks(listeners, holds_queue=True)
-            continue
-        if not batch:
-            return
-        job, had_core = batch[0].job, queue in computing
-        if job is None:
-            patience -= cost
-            try:
-                _batches.compute(queue, batch, cpu.num_threads() - len(computing) + had_core)
-            except Exception as error:
-                if until is not None:
-                    raise  # perhaps by a signal handler, so a worker tries again
-                _fail_batch(batch, error)
-            computing.discard(queue)
-        elif job.run(batch[0]):
-            if until is None:
-                _forget_function()
-        else:
-            return  # a coroutine, which is the runner until it ends
-        batch = []  # a reference to a node would make its value look wanted
-
-
-def _fail_batch(batch: list[Node], error: Exception) -> None:
-    """After a fault in a back end, since running the batch again would never end."""
-    failure = Failure.raised(error, batch[0])
-    for node in batch:
-        node.failure = failure
-    batch[0].queue.finished = batch[-1].seq
-
-
-def _take(
+def _step(
     queue: Queue, until: Event | None, patience: float, had_core: bool
-) -> tuple[list[Node], float]:
-    """Start the next batch. If this runner cannot, see to it that another will."""
-    while queue.nodes:
-        head = queue.nodes[0]
+) -> tuple[list[Node] | None, float, Node | None]:
+    """Settle what has finished, in order, and start what comes next. Needs LOCK.
+
+    Returns a batch and its cost, or a node whose callbacks must run. With neither, the caller is
+    the runner no more, and another is on its way if one is needed.
+    """
+    nodes = queue.nodes
+    while nodes:
+        head = nodes[0]
+        if head.seq <= queue.finished:
+            if head.failure is not None:
+                settle_failed(head)
+            else:
+                queue.completed += not head.done
+            head.done, head.inputs = True, ()
+            if head.waiters:
+                head.fire()
+            if head.callbacks:
+                queue.advance()
+                return None, 0, head
+            queue.nbytes -= head.nbytes
+            nodes.popleft()
+            if not nodes or ((queue.marks or queue.line) and nodes[0].seq > queue.finished):
+                queue.advance()
+            continue
         if until is not None and until.done:
+            workers.request(_work, queue)
             break
-        blocker = _prepare(head) if head.inputs or queue.barriers else None
-        if blocker is not None:
+        if (head.inputs or queue.barriers) and (blocker := _prepare(head)):
             blocker.watch(MethodType(kick, queue))
             kick(blocker.queue)
-            return [], 0
-        if head.is_effect and head.failure is None and (cause := skip_reason(head)):
-            head.failure = Failure.aborted(head, cause)
+            break
+        if (queue.accounts or head.skipped_by) and head.is_effect and head.failure is None:
+            head.failure = skip(head)
         if head.failure is not None:
             queue.finished = queue.started = head.seq
-            if _settle(queue) is not None:
-                break  # it has callbacks, which cannot run under LOCK
             continue
         if head.call is None or head.call.op.user_code:
-            if patience < math.inf:
-                break
-            batch, cost = [head], 0.0
+            batch, cost, too_long = [head], 0.0, patience < math.inf
         else:
             batch, cost = _batches.choose(queue, until)
-            if cost > patience:
+            too_long = cost > patience
+        if too_long:
+            workers.request(_work, queue)
+            break
+        if cost >= HAND_OFF_NS:
+            if until is None and (
+                len(computing) >= cpu.num_threads() or (had_core and waiting_for_core)
+            ):
+                waiting_for_core[queue] = None
                 break
-            if cost >= HAND_OFF_NS:
-                crowded = len(computing) >= cpu.num_threads() or (had_core and waiting_for_core)
-                if crowded and until is None:
-                    waiting_for_core[queue] = None
-                    return [], 0
-                computing.add(queue)
+            computing.add(queue)
         queue.started = batch[-1].seq
-        return batch, cost
-    if queue.nodes:
-        workers.request(_work, queue)
-    return [], 0
+        return batch, cost, None
+    queue.runner = None
+    return None, 0, None
 
 
 def _prepare(head: Node) -> Event | None:
@@ -203,27 +198,6 @@ def _prepare(head: Node) -> Event | None:
                 return source
             head.failure = source.failure
             break
-    return None
-
-
-def _settle(queue: Queue) -> Node | None:
-    """Settle finished nodes in order. Stops at, and returns, one whose callbacks must run."""
-    nodes = queue.nodes
-    while nodes and nodes[0].seq <= queue.finished:
-        node = nodes[0]
-        if node.failure is not None:
-            settle_failed(node)
-        node.inputs = ()
-        node.done = True
-        if node.waiters:
-            node.fire()
-        if node.callbacks:
-            return node
-        queue.nbytes -= node.nbytes
-        queue.completed += node.failure is None
-        nodes.popleft()
-    if queue.marks or queue.line or not nodes:
-        queue.advance()
     return None
 
 

@@ -6,6 +6,7 @@ LOCK guards the fields; the `async` methods run on the scheduler's thread.
 """
 
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ class Scheduler:
         self._thread: threading.Thread | None = None
         self._token: TrioToken | None = None
         self._running = threading.Event()
+        self._has_guests = False
         self.ticks_left = 0
         self.owes_idle = False  # the ticks ran out while there was work
 
@@ -50,6 +52,7 @@ class Scheduler:
     def token(self) -> "TrioToken | None":
         """The way into the run, or None if no thread can be started. Call it without LOCK."""
         with LOCK:
+            self._has_guests = True
             self._start()
         self.finish_starting()
         return self._token
@@ -92,7 +95,10 @@ class Scheduler:
         import trio
 
         while True:
-            await trio.sleep(_LINGER_SECONDS)
+            if self._has_guests:
+                await trio.sleep(_LINGER_SECONDS)
+            else:  # a turn of the loop holds the GIL for 70 us, and no other task needs one
+                time.sleep(_LINGER_SECONDS)
             with LOCK:
                 busy = self._on_tick()
                 self.ticks_left = max(self.ticks_left - 1, 0)

@@ -10,6 +10,7 @@ from ._queue import Queue, Ticket
 from ._runner import PATIENCE_NS, drive, kick, linger, lingering, scheduler
 from ._status import ClosedError, QueueFullError
 from ._waiting import block, run_for_caller, suspend
+from ._workers import workers
 
 
 def submit(node: Node) -> None:
@@ -23,12 +24,12 @@ def submit(node: Node) -> None:
             unusual = queue.closed or queue.line or queue.accounts or queue.reserved
             if not unusual and queue.fits(node, 0):
                 queue.append(node, now())
-                if not _start(node):
+                if queue.runner is not None or not _start(node):
                     return
         if not node.seq:
             _admit(node)
             with LOCK:
-                if not _start(node):
+                if queue.runner is not None or not _start(node):
                     return
         drive(queue, node, PATIENCE_NS)
     except BaseException:
@@ -38,12 +39,11 @@ def submit(node: Node) -> None:
 
 
 def _start(node: Node) -> bool:
-    """See that a queued node will run. Returns True if that is cheapest on the caller."""
+    """See that a node with no runner gets one. Returns True if that is cheapest on the caller."""
     queue, call = node.queue, node.call
-    if queue.runner is not None:
-        return False
     if call is None or call.op.user_code:
-        kick(queue)
+        if queue not in workers.jobs:
+            kick(queue)
     elif len(queue.nodes) == 1 and (call.inline or _overwrites_cheaply(node)):
         return True
     elif queue not in lingering or not scheduler.ticks_left:

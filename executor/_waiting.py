@@ -3,13 +3,13 @@
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
+import types
+from collections.abc import Callable, Collection, Generator
+from functools import partial
 from typing import Any
 
-import sniffio
-
 from ._ambient import ambient
+from ._clients import loop_library
 from ._node import LOCK, Event, Node
 from ._runner import PATIENCE_NS, drive, kick, kick_lingering, lingering
 from ._status import DeadlockError
@@ -95,20 +95,19 @@ def _do_nothing() -> None:
 
 async def suspend(event: Event | None) -> None:
     """Await `event` under trio or asyncio. Other tasks get a turn even if it has happened."""
-    on_trio = sniffio.current_async_library() == "trio"
+    library = loop_library()
+    if library is None:
+        raise RuntimeError("eagerly can be awaited only under trio or asyncio")
+    module = sys.modules[library]  # importing it ourselves would slow every program's start
     if event is None or event.done:
-        await (sys.modules["trio"].lowlevel.checkpoint() if on_trio else _asyncio().sleep(0))
+        await (module.lowlevel.checkpoint() if library == "trio" else module.sleep(0))
         return
-    if on_trio:
-        trio = sys.modules["trio"]
-        flag, call_soon = trio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
+    if library == "trio":
+        flag = module.Event()
+        wake = partial(_call_soon, module.lowlevel.current_trio_token().run_sync_soon, flag.set)
     else:
-        flag, call_soon = _asyncio().Event(), _asyncio().get_running_loop().call_soon_threadsafe
-
-    def wake() -> None:
-        with suppress(RuntimeError):  # the loop has ended, and the waiter with it
-            call_soon(flag.set)
-
+        flag = _Wakeup(module.get_running_loop())
+        wake = flag.set
     inside = ambient.get().node
     try:
         _begin(event, wake, inside, blocking=False)
@@ -118,8 +117,58 @@ async def suspend(event: Event | None) -> None:
         _end(event, wake, inside)
 
 
-def _asyncio() -> Any:
-    return sys.modules["asyncio"]  # importing it ourselves would slow every program's start
+def _call_soon(schedule: Callable[..., object], *args: object, **kwargs: object) -> None:
+    try:  # noqa: SIM105
+        schedule(*args, **kwargs)
+    except RuntimeError:
+        pass  # the loop has ended, and the waiter with it
+
+
+class _Wakeup:
+    """As much of a future as an asyncio task needs. Any thread may set it.
+
+    A real future would have to be set on its loop, which costs the waiter one more turn.
+    """
+
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+        self._resume: Any = None
+        self._is_set = False
+        self._cancelled: tuple[object, ...] | None = None
+        self._asyncio_future_blocking = True
+
+    @types.coroutine
+    def wait(self) -> Generator[Any, None, None]:
+        yield self
+
+    def set(self) -> None:
+        self._is_set = True
+        if (resume := self._resume) is not None:
+            callback, context = resume
+            # Whichever of two such calls comes first resumes the task; Ctrl-C can cause a second.
+            _call_soon(self._loop.call_soon_threadsafe, self._fire, callback, context=context)
+
+    def _fire(self, callback: Callable[[object], None]) -> None:
+        if self._resume is not None:
+            self._resume = None
+            callback(self)
+
+    def get_loop(self) -> Any:
+        return self._loop
+
+    def add_done_callback(self, callback: Callable[[object], None], *, context: object) -> None:
+        self._resume = callback, context
+        if self._is_set:
+            self.set()
+
+    def cancel(self, msg: object = None) -> bool:
+        self._cancelled = () if msg is None else (msg,)
+        self.set()
+        return True
+
+    def result(self) -> None:
+        if self._cancelled is not None:
+            raise sys.modules["asyncio"].CancelledError(*self._cancelled)
 
 
 def _begin(event: Event, wake: Callable[[], None], inside: Node | None, blocking: bool) -> None:
@@ -130,7 +179,8 @@ def _begin(event: Event, wake: Callable[[], None], inside: Node | None, blocking
         if inside is not None:
             _awaited_by.setdefault(inside, []).append(event)
         event.watch(wake)
-        kick_lingering()
+        if lingering:
+            kick_lingering()
 
 
 def _end(event: Event, wake: Callable[[], None], inside: Node | None) -> None:

@@ -23,22 +23,22 @@ class Workers:
 
     def reset(self) -> None:
         """Start with no threads, as a forked child does."""
-        self._jobs: OrderedDict[Any, Callable[[Any], None]] = OrderedDict()
+        self.jobs: OrderedDict[Any, Callable[[Any], None]] = OrderedDict()
         self._idle: set[object] = set()
         self._calls: SimpleQueue[None] = SimpleQueue()
         self.short_handed = False  # a thread could not be started, as at exit on Python 3.12
 
     def request(self, function: Callable[[Any], None], argument: Any) -> None:
         """Have a thread call `function(argument)`. Asking again before it starts adds nothing."""
-        self._jobs[argument] = function
+        self.jobs[argument] = function
         self._summon()
 
     def stand_in(self) -> bool:
         """Run one job on the calling thread, which must not hold LOCK, if no worker can."""
         with LOCK:
-            if not (self.short_handed and self._jobs):
+            if not (self.short_handed and self.jobs):
                 return False
-            argument, function = self._jobs.popitem(last=False)
+            argument, function = self.jobs.popitem(last=False)
         function(argument)
         return True
 
@@ -70,8 +70,8 @@ class Workers:
         while True:
             with LOCK:
                 self._idle.discard(worker)
-                job = self._jobs.popitem(last=False) if self._jobs else None
-                if self._jobs:
+                job = self.jobs.popitem(last=False) if self.jobs else None
+                if self.jobs:
                     self._summon()
                 elif job is None:
                     if bored or len(self._idle) >= _MAX_IDLE:
