@@ -167,7 +167,9 @@ def skip(node: Node) -> Failure | None:
 
 
 def _skip_effects(queue: "Queue", client: Client, by: Failure, after: int, before: float) -> None:
-    if queue.on_error == "abort":
+    account = queue.accounts.get(client)
+    # An older failure that is still open will skip them all, and the blame is its.
+    if queue.on_error == "abort" and (account is None or account.first is by):
         for node in queue.nodes:
             if node.seq > before:
                 break

@@ -187,7 +187,12 @@ class CoroutineJob(Job):
     def needs_this_thread(self) -> bool:
         if self.loop is None:
             return _runner.scheduler.is_this_thread
-        return self._thread == threading.get_ident()
+        if self._thread != threading.get_ident():
+            return False
+        if not hasattr(self.loop, "run_sync_soon"):
+            return not self.loop.is_closed()
+        lowlevel = sys.modules["trio"].lowlevel
+        return bool(lowlevel.in_trio_run() and lowlevel.current_trio_token() is self.loop)
 
     def run(self, node: Node) -> bool:
         loop: Any = self.loop or _runner.scheduler.token()

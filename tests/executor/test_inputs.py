@@ -106,7 +106,8 @@ def test_a_function_runs_in_a_copy_of_its_submitters_context(ex):
 @pytest.mark.parametrize("outcome", ["value", "failure", "cancelled"])
 def test_a_settled_handle_pins_no_argument(ex, gate, no_collector, until, outcome):
     def function(*arguments):
-        assert outcome == "value"
+        if outcome == "failure":
+            raise ValueError
 
     shut, tensor, plain = gate(ex), eg.asarray(np.ones(10)), set()
     watched = [weakref.ref(tensor._source), weakref.ref(plain)]

@@ -1,0 +1,110 @@
+"""Ctrl-C at every point where Python can raise it: on entering a function, or after a C call."""
+
+import contextvars
+import inspect
+import itertools
+import os
+import sys
+import threading
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import eagerly as eg
+from eagerly import _runner
+from eagerly._node import LOCK
+from eagerly._queue import active
+
+CORE = os.path.dirname(eg.__file__)
+LARGE = eg.asarray(np.ones(100_000))
+
+
+def interrupt_at(point, function):
+    """Run `function`, with Ctrl-C at the given point if it gets that far. Says whether it did."""
+    points = itertools.count()
+
+    def profile(frame, event, argument):
+        ours = os.path.dirname(frame.f_code.co_filename) == CORE
+        can_raise = event in ("call", "c_return") and frame.f_code.co_name != "__del__"
+        # A generator is also entered to be closed, where Python would only print the exception.
+        if (
+            ours
+            and can_raise
+            and not frame.f_code.co_flags & inspect.CO_GENERATOR
+            and next(points) == point
+        ):
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    assert next(points) <= point, "the interrupt was swallowed"
+    return False
+
+
+def ops(ex, effect):
+    with ex.scope():
+        x = eg.sort(LARGE) + 1
+        x[0] = 3
+        with eg.Executor().scope():
+            y = eg.sum(x)
+        assert (x * y).numpy()[1] == 2 * 200_001
+
+
+def full_queue(ex, effect):
+    for _ in range(4):
+        ex.submit(effect)
+    ex.sync()
+
+
+def failures(ex, effect):
+    with ex.scope(), suppress(IndexError):
+        eg.take(LARGE, eg.asarray([10**9])) + 1
+        ex.submit(effect)
+        ex.sync()
+
+
+def cancelling(ex, effect):
+    opened = threading.Event()
+    try:
+        ex.after(eg.Executor().submit(opened.wait))
+        if ex.mode == "async":
+            first = ex.submit(effect)
+            ex.submit(effect, first).add_done_callback(repr)
+            first.cancel()
+    finally:
+        opened.set()
+    ex.submit(effect)
+    ex.close(cancel=True)
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.parametrize("scenario", [ops, full_queue, failures, cancelling])
+def test_ctrl_c_anywhere_leaves_the_executor_working(scenario, mode, until):
+    for point in itertools.count():
+        ex, ran = eg.Executor(mode=mode, in_flight_limit=2), []
+
+        def effect(*_, ran=ran):
+            ran.append(eg._ambient.ambient.get().node.seq)
+
+        context = contextvars.copy_context()
+        interrupted = interrupt_at(point, lambda: context.run(scenario, ex, effect))  # noqa: B023
+        until(lambda: not active)  # by itself: a wait would give it a push
+        queue = ex._queue
+        until(lambda: queue.runner is None)  # noqa: B023
+        with LOCK:
+            assert not (queue.line or queue.marks or _runner.computing or queue.nbytes)
+        assert len(ran) == len(set(ran))
+        with suppress(IndexError, KeyboardInterrupt):
+            ex.sync()
+        if not ex.closed:
+            with ex.scope():
+                assert ex.submit(int, eg.asarray(1) + 1).result() == 2
+        if not interrupted:
+            break
+    assert point > 20
