@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from .. import ops
 from .._spec import Array, Shape
+from ._axes import int_tuple
 from ._declare import composite, view
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
@@ -66,10 +67,10 @@ def _take_windows(x: Tensor, axis: int, slide: _Slide) -> Tensor:
 
 
 def _pair(name: str, value: Pair, least: int) -> Shape:
-    pair = tuple(map(operator.index, value if isinstance(value, Sequence) else (value, value)))
-    if len(pair) != 2 or min(pair) < least:
+    pair = int_tuple(value)
+    if len(pair) not in (1, 2) or min(pair) < least:
         raise ValueError(f"{name} must be one integer or two, of at least {least}, not {value!r}")
-    return pair
+    return pair[0], pair[-1]
 
 
 def _check_images(name: str, shape: Shape) -> None:

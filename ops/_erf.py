@@ -39,6 +39,8 @@ def _formula(gelu: bool) -> Callable[[Any], Any]:
         # The second factor is 0 below `floor`, where an infinite first one would make a NaN.
         return np.maximum(x, floor) * (half * value + half) if gelu else value
 
+    # Numba names machine code after its function, and two that are cached must not share a name.
+    formula.__qualname__ = "gelu" if gelu else "erf"
     return formula
 
 

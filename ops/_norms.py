@@ -35,6 +35,9 @@ def _vector_norm_example(draw: Sampler) -> Example:
 def VECTOR_NORM(x: Tensor, *, axis: Shape, keepdims: bool, ord: float) -> Tensor:
     if x.dtype.kind not in "fc":
         x = ops.astype(x, np.float64)
+    if x.dtype == np.float16:  # whose squares overflow from 256 up
+        wide = vector_norm(ops.astype(x, np.float32), axis=axis, keepdims=keepdims, ord=ord)
+        return ops.astype(wide, x.dtype)
     if ord == math.inf:
         return largest(ops.abs(x), axis, keepdims)
     if ord == -math.inf:

@@ -118,7 +118,7 @@ def tensordot(
 ) -> Tensor:
     """Sums of products over pairs of axes: those listed, or so many last and first ones."""
     x1, x2 = ops.asarray(x1), ops.asarray(x2)
-    if not isinstance(axes, Sequence):
+    if isinstance(axes, int | np.integer):
         if not 0 <= axes <= min(x1.ndim, x2.ndim):
             raise ValueError(f"tensordot: cannot sum {axes} axes of {x1.shape} and {x2.shape}")
         axes = range(-axes, 0), range(axes)

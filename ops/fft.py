@@ -64,6 +64,8 @@ def _transform(name: str) -> Op:
             n = 2 * (x.shape[axis] - 1) if name == "irfft" else x.shape[axis]
         if n < 1:
             raise ValueError(f"{name} of shape {x.shape} along axis {axis} would have {n} points")
+        if name == "irfft" and not x.shape[axis]:  # NumPy would read memory that was never set
+            raise ValueError(f"irfft of shape {x.shape} has no frequencies along axis {axis}")
         shape = with_length(x.shape, axis, n // 2 + 1 if name == "rfft" else n)
         return shape, transform(np.zeros(2, x.dtype), n=None, axis=0, norm=norm).dtype
 

@@ -237,7 +237,10 @@ class Generator:
         """Uniform floats from `low` to `high`."""
         dtype = _float_dtype(dtype)
         start, end = _parameter("low", low, dtype), _parameter("high", high, dtype)
-        return _rescale(self.random(_shape(size, start, end), dtype), end - start, start)
+        width = end - start
+        if isinstance(width, float) and not abs(width) <= float(np.finfo(dtype).max):
+            raise OverflowError(f"uniform: the range from {low} to {high} is too wide for {dtype}")
+        return _rescale(self.random(_shape(size, start, end), dtype), width, start)
 
     def normal(
         self,

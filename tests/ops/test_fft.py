@@ -58,6 +58,7 @@ def test_frequencies(name):
     [
         (lambda x: fft.fft(x, n=0), ValueError, "0 points"),
         (lambda x: fft.irfft(x[:1]), ValueError, "0 points"),
+        (lambda x: fft.irfft(x[:0], n=4), ValueError, "no frequencies"),
         (lambda x: fft.fft(x, axis=1), ValueError, "fft: axis 1"),
         (lambda x: fft.hfft(x, norm="unit"), ValueError, "norm"),
         (lambda x: fft.rfft(x * 1j), TypeError, "real numbers"),

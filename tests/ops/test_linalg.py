@@ -103,6 +103,11 @@ def test_integers_become_float64_except_in_powers():
     assert linalg.matrix_power(x, 10).numpy().tolist() == [[89, 55], [55, 34]]
 
 
+def test_a_float16_norm_does_not_overflow_on_the_way():
+    result = linalg.vector_norm(np.array([300, 400], "f2")).numpy()
+    assert_allclose(result, np.float16(500), strict=True)
+
+
 def test_a_diagonal_follows_its_matrix_and_is_read_only():
     x = eg.zeros((2, 2))
     diagonal = linalg.diagonal(x)

@@ -128,6 +128,7 @@ def test_choice(rng):
     [
         (lambda rng: rng.random(-1), ValueError),
         (lambda rng: rng.random(2, np.int64), TypeError),
+        (lambda rng: rng.uniform(-1e308, 1e308), OverflowError),
         (lambda rng: rng.normal(0, -1), ValueError),
         (lambda rng: rng.normal([0, 0], size=1), ValueError),
         (lambda rng: rng.bernoulli([0.5, 2]), ValueError),
