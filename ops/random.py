@@ -239,7 +239,7 @@ class Generator:
         start, end = _parameter("low", low, dtype), _parameter("high", high, dtype)
         width = end - start
         if isinstance(width, float) and not abs(width) <= float(np.finfo(dtype).max):
-            raise OverflowError(f"uniform: the range from {low} to {high} is too wide for {dtype}")
+            raise OverflowError(f"uniform: the range from {start} to {end} is too wide for {dtype}")
         return _rescale(self.random(_shape(size, start, end), dtype), width, start)
 
     def normal(

@@ -90,7 +90,7 @@ def test_every_op_has_an_example_and_a_reference(op):
 
 @every_op
 @pytest.mark.parametrize("mode", ["sync", "async", "batched"])
-def test_an_op_gives_what_its_rule_and_its_reference_say(op, mode, gate):
+def test_an_op_gives_what_its_rule_and_its_reference_say(op, mode, gate, caplog):
     if mode == "batched":
         eg.warm_up()
     drawn = list(cases(op, mode))
@@ -104,6 +104,7 @@ def test_an_op_gives_what_its_rule_and_its_reference_say(op, mode, gate):
             if shut is not None:
                 shut.open()
         values = [[tensor.numpy() for tensor in tensors] for tensors in results]
+    assert not caplog.records  # a batch that the engine gives up on is logged, then run op by op
 
     for (arrays, attrs), kept, inferred, got in zip(drawn, originals, specs, values, strict=True):
         label = f"{op.name} of {[(spec_like(a), a.strides) for a in arrays]} with {attrs}"
