@@ -9,7 +9,7 @@ from . import cpu
 from ._ambient import quiet
 from ._failures import Failure, logger
 from ._node import Event, Node, count_references, resolve
-from ._op import MAPS, Kind
+from ._op import Kind
 from ._program import Instruction, Program
 from ._queue import Queue
 
@@ -17,7 +17,7 @@ from ._queue import Queue
 # fusion, so that is done early; cutting an elementwise run sends its values through memory.
 _CUT_FOR_WAITER_NS = 300_000
 _CUT_NS = 100e6
-_CUT_ELEMENTWISE_NS = 2e9
+_CUT_ELEMENTWISE_NS = 1e9
 _MAX_NODES = 1024  # bounds the size of a cached plan
 
 
@@ -38,9 +38,7 @@ def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
         if barrier is not None and node.seq > barrier:
             break
         if cost > (_CUT_FOR_WAITER_NS if awaited else _CUT_NS) and (
-            call.op.kind is Kind.PRODUCT
-            or (cost > _CUT_NS and call.op.kind not in MAPS)
-            or cost > _CUT_ELEMENTWISE_NS
+            call.op.kind is Kind.PRODUCT or cost > _CUT_ELEMENTWISE_NS
         ):
             break
         for source in node.inputs:

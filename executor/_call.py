@@ -12,6 +12,7 @@ import numpy as np
 from attrs import field, frozen
 from numpy.lib.stride_tricks import as_strided
 
+from ._matmul import plain_product
 from ._op import MAPS, Attrs, Kind, Op, register
 from ._program import Body
 from ._spec import UNKNOWN, Array, Spec, spec_following, spec_like, spec_of, spec_of_parts
@@ -128,11 +129,6 @@ def view_offset(call: Call) -> int:
     return int(call.run(base).ctypes.data - base.ctypes.data)
 
 
-def folds_batch(left: Spec, right: Spec) -> bool:
-    """Whether a stack of matrices times one matrix runs as a single, faster, product."""
-    return left.ndim > 2 and right.ndim == 2 and left.contiguous and left.size > 0
-
-
 def _plain_form(
     op: Op, inputs: tuple[Spec, ...], attributes: Attrs, output: Spec
 ) -> Callable[..., Any]:
@@ -141,7 +137,7 @@ def _plain_form(
     if op.kind is Kind.ELEMENTWISE and op.ufunc is not None:
         return _ufunc_form(op, op.ufunc, inputs, output)
     if op.kind is Kind.PRODUCT:
-        return _product_form(inputs, output)
+        return plain_product(*inputs, output)
     if op.kind is Kind.REDUCTION:
         assert op.ufunc is not None
         settings = {**attributes, "dtype": output.dtype, "out": ...}
@@ -179,15 +175,6 @@ def _ufunc_form(
         ),
         out=output.empty(),
     )
-
-
-def _product_form(inputs: tuple[Spec, ...], output: Spec) -> Callable[..., Any]:
-    if folds_batch(*inputs):
-        inner = inputs[0].shape[-1]
-        return lambda left, right: np.matmul(left.reshape(-1, inner), right).reshape(output.shape)
-    if 1 <= output.ndim == max(spec.ndim for spec in inputs) <= 2:
-        return np.matmul
-    return lambda left, right: np.matmul(left, right, out=output.empty())
 
 
 def _conform(value: Any, spec: Spec, op: Op) -> Any:

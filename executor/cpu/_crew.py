@@ -5,6 +5,7 @@ one crew: a runner that finds it taken works alone.
 """
 
 import ctypes
+import sys
 import threading
 from typing import Any
 
@@ -18,8 +19,8 @@ from ._table import Table
 _MAX_MEMBERS = 255
 
 
-def _address(name: str) -> int:
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+def _address(name: str, library: ctypes.CDLL = ctypes.pythonapi) -> int:
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
 
 def _held_lock() -> int:
@@ -29,36 +30,66 @@ def _held_lock() -> int:
     return lock
 
 
-class _Workspace(threading.local):
+def _blas_functions() -> tuple[int, int]:
+    """How to run a function on the threads of the OpenBLAS in NumPy's wheels, and to count them.
+
+    They spin for 100 ms after a product. The system then wakes a crew member on its leader's core,
+    where it gains nothing, so between products the work goes to those threads instead.
+    """
+    try:
+        numpy = ctypes.CDLL(sys.modules["numpy._core._multiarray_umath"].__file__)
+        return _address("gotoblas_pthread", numpy), _address(
+            "scipy_openblas_get_num_threads64_", numpy
+        )
+    except (AttributeError, OSError):
+        return 0, 0
+
+
+class _Workspace:
     def __init__(self) -> None:
-        self.memory = np.empty(at.SCRATCH_AT + at.SCRATCH_BYTES + 64, np.uint8)
-        self.address = -(-self.memory.ctypes.data // 64) * 64
+        self._memory = np.empty(at.SCRATCH_AT + at.SCRATCH_BYTES + 64, np.uint8)
+        self.address = -(-self._memory.ctypes.data // 64) * 64
 
 
-_workspace = _Workspace()
+class _OwnWorkspace(_Workspace, threading.local):
+    pass
+
+
+_own_workspace = _OwnWorkspace()
 
 
 class Crew:
     def __init__(self) -> None:
-        self._board = np.zeros(at.BOARD + at.SEAT * _MAX_MEMBERS, np.int64)
-        self._board[at.ACQUIRE] = _address("PyThread_acquire_lock_timed")
-        self._board[at.RELEASE] = _address("PyThread_release_lock")
-        self._board[at.NAP] = _held_lock()
-        self._address = self._board.ctypes.data
-        self._members: dict[int, threading.Thread] = {}  # by seat
+        board = self._board = np.zeros(at.BOARD + at.SEAT * (_MAX_MEMBERS + 1), np.int64)
+        self._address = board.ctypes.data
+        board[at.ACQUIRE] = _address("PyThread_acquire_lock_timed")
+        board[at.RELEASE] = _address("PyThread_release_lock")
+        board[at.NAP] = _held_lock()
+        board[at.BLAS_RUN], board[at.BLAS_COUNT] = _blas_functions()
+        board[at.VISIT] = _native.visit.address
+        self._seats = board[at.BOARD :].reshape(-1, at.SEAT)
+        self._seats[:, at.OWN_BOARD] = self._address
+        self._workspaces: dict[int, _Workspace] = {}  # by seat
+        self._members: dict[int, threading.Thread] = {}
 
     def run(self, table: Table, arrays: tuple[Array, ...], threads: int) -> bool:
         """Run `table` on up to `threads` threads. If it returns False, no result is valid."""
-        members = min(threads - 1, _MAX_MEMBERS) if table.parallel and threads > 1 else 0
-        for seat in range(members):
+        members = min(threads - 1, _MAX_MEMBERS) if table.shared and threads > 1 else 0
+        for seat in range(1, members + 1):
             if seat not in self._members:
                 self._hire(seat)
         outcome: Any = _native.run(
-            table.address, id(arrays), id(np.ndarray), _workspace.address, self._address, members
+            table.address,
+            id(arrays),
+            id(np.ndarray),
+            _own_workspace.address,
+            self._address,
+            members,
         )
         return bool(outcome == at.DONE)
 
     def _hire(self, seat: int) -> None:
+        self._seats[seat, at.WORKSPACE] = self._workspaces.setdefault(seat, _Workspace()).address
         thread = threading.Thread(None, self._serve, "eagerly crew", (seat,), daemon=True)
         if not self._board[at.DISMISSED] and self._members.setdefault(seat, thread) is thread:
             try:
@@ -68,9 +99,8 @@ class Crew:
 
     def _serve(self, seat: int) -> None:
         try:
-            alarm = at.BOARD + at.SEAT * seat + at.ALARM
-            self._board[alarm] = self._board[alarm] or _held_lock()
-            _native.serve(self._address, seat, _workspace.address)
+            self._seats[seat, at.ALARM] = self._seats[seat, at.ALARM] or _held_lock()
+            _native.serve(self._address, seat)
         finally:
             del self._members[seat]
 

@@ -58,7 +58,7 @@ class Engine:
         x, result = np.arange(6.0), np.zeros(6)
         operands = [Operand(Port(source, 0, 8), 8) for source in (0, 0, 1)]
         add = Instruction(at.CALL, at.FLAT, operands, numpy_loop(np.add, (x.dtype, x.dtype)))
-        stage = Stage(Grid((), 1, 6, 1, 6), [add], parallel=False)
+        stage = Stage(Grid((), 1, 6, 1, 6), [add])
         table = Table([spec_like(x)] * 2, 1, [(stage, [(0, 0), (1, 0)])])
         if not (self.crew.run(table, (x, result), 1) and np.array_equal(result, x + x)):
             raise RuntimeError("NumPy's arrays are not laid out as the engine expects")

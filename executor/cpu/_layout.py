@@ -16,7 +16,7 @@ ITEMSIZE, DTYPE_KIND, WRITTEN, NDIM, BUFFER = range(5)
 # Stage, followed by the lengths of its outer axes, its ports and its instructions.
 (
     BLOCKS,
-    PARALLEL,
+    SHARING,
     HALVINGS,  # if not 0, block i is leaf i of NumPy's pairwise tree over the columns, and row i
     ROWS,
     COLUMNS,
@@ -28,6 +28,9 @@ ITEMSIZE, DTYPE_KIND, WRITTEN, NDIM, BUFFER = range(5)
     INSTRUCTIONS,
     STAGE,
 ) = range(12)
+
+# Who shares a stage with its runner.
+NOBODY, CREW, BLAS_THREADS = range(3)
 
 # Port, followed by its strides on the outer axes.
 SOURCE, OFFSET, ROW_STRIDE, COLUMN_STRIDE, PREFETCH_AHEAD, PREFETCH_LINES, PORT = range(7)
@@ -52,6 +55,7 @@ EACH_ROW = 0  # r runs of c - SKIP elements
 FLAT = 1  # one run of r * c
 DOWN = 2  # one run of r
 FIXED = 3  # one run of SKIP
+STRIP = 4  # one product, of r rows of the left matrix
 
 # A thread's workspace, in bytes: a call's arguments, the ports' addresses, then scratch memory.
 MAX_PORTS = 1000
@@ -59,7 +63,7 @@ PORTS_AT = 128
 SCRATCH_AT = 8192
 SCRATCH_BYTES = 2**22 - 2**16  # from 4 MiB on, NumPy would ask for huge pages
 
-# The board through which a leader shares a stage with the crew, followed by a seat for each member.
+# The board through which a leader shares a stage with the crew, followed by a seat for each thread.
 (
     TAKEN,
     ROUND,  # odd while a stage is on offer
@@ -73,9 +77,12 @@ SCRATCH_BYTES = 2**22 - 2**16  # from 4 MiB on, NumPy would ask for huge pages
     ACQUIRE,  # the addresses of CPython's lock functions, which need no GIL
     RELEASE,
     NAP,  # a lock that is never released
+    BLAS_RUN,  # the addresses of OpenBLAS's functions to call ours on its threads, and to count them
+    BLAS_COUNT,
+    VISIT,  # and of the function that we give it
     BOARD,
-) = range(13)
-ASLEEP, ALARM, SEAT = range(3)
+) = range(16)
+ASLEEP, ALARM, WORKSPACE, OWN_BOARD, SEAT = range(5)  # seat 0 is the leader's
 
 # What running a table returns.
 DONE, GAVE_UP, MISMATCH = range(3)

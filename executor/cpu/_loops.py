@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import attrs
@@ -59,6 +59,13 @@ def is_compilable(*dtypes: DType) -> bool:
     return all(dtype.kind in "biuf" and dtype.char not in "eg" for dtype in dtypes)
 
 
+def compile_cached(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    try:
+        return compiler(cache=True)(function)
+    except RuntimeError:  # Numba has nowhere to keep its cache
+        return compiler()(function)
+
+
 @cache  # there are only so many functions and dtypes
 def own_loop(function: Callable[..., Any], dtypes: tuple[DType, ...], result: DType) -> Loop:
     """A loop that applies a function of scalars."""
@@ -66,10 +73,7 @@ def own_loop(function: Callable[..., Any], dtypes: tuple[DType, ...], result: DT
         import numba
 
         signature = numba.from_dtype(result)(*map(numba.from_dtype, dtypes))
-        try:
-            compiled = numba.vectorize([signature], cache=True)(function)
-        except RuntimeError:  # there is nowhere to keep the cache
-            compiled = numba.vectorize([signature])(function)
+        compiled = compile_cached(partial(numba.vectorize, [signature]), function)
     loop = numpy_loop(compiled.ufunc, dtypes)
     assert loop is not None
     return attrs.evolve(loop, owners=(loop, compiled))

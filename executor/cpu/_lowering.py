@@ -10,8 +10,9 @@ from functools import lru_cache
 import attrs
 import numpy as np
 
-from .._call import Call, folds_batch
+from .._call import Call
 from .._fusion import Role, sweep_of
+from .._matmul import split_product
 from .._op import Kind
 from .._program import Program
 from .._spec import DType, Shape, Spec, broadcast_strides
@@ -27,7 +28,7 @@ _PREFETCH_BYTES, _PREFETCH_CALLS = 2**25, 5
 _SHORT_ROW = 48  # below this, copying a broadcast out beats calling a loop for each row
 _TILE_COLUMNS = 128  # where an operand is transposed, a squarer block reads whole cache lines
 _SHARE_NS = 70_000  # a stage that takes this long is worth waking the crew for
-_SOLO_PRODUCT = 2**18  # OpenBLAS uses threads of its own past this many multiplications
+_SHARE_WITH_BLAS_NS = 200_000  # more, as a BLAS thread that has lost its core must be waited for
 _MAX_KEPT = 8  # roughly, how many gathered operands stay in scratch memory for later readers
 _BOOL = np.dtype(bool)
 
@@ -39,15 +40,20 @@ class Lowered:
 
 
 @lru_cache(maxsize=1024)
-def lower(group: Program) -> Lowered:
+def lower(group: Program, beside_blas: bool) -> Lowered:
+    """`beside_blas` says that the group is among products for which BLAS keeps its threads awake."""
     calls = [call for call, _ in group.instructions]
-    parallel = sum(call.cost for call in calls) > _SHARE_NS
+    cost = sum(call.cost for call in calls)
     if calls[0].op.kind is Kind.PRODUCT:
-        return Lowered([_product(group, parallel)])
+        return Lowered([_product(group, shared=cost > _SHARE_NS)])
+    if beside_blas:
+        sharing = at.BLAS_THREADS if cost > _SHARE_WITH_BLAS_NS else at.NOBODY
+    else:
+        sharing = at.CREW if cost > _SHARE_NS else at.NOBODY
     sweep = _Sweep(group)
-    stages = [Stage(sweep.grid, sweep.instructions, parallel)]
+    stages = [Stage(sweep.grid, sweep.instructions, sharing)]
     if sweep.ending:
-        stages.append(Stage(Grid((), 1, 1, 1, 1), sweep.ending, parallel=False))
+        stages.append(Stage(Grid((), 1, 1, 1, 1), sweep.ending))
     return Lowered(stages, sweep.temporary_bytes)
 
 
@@ -68,34 +74,44 @@ def _coalesce(
     return merged, [[each[axis] for axis in kept] for each in strides]
 
 
-def _product(group: Program, parallel: bool) -> Stage:
+def _product(group: Program, shared: bool) -> Stage:
     ((call, slots),) = group.instructions
     left, right = call.inputs
-    itemsize = call.output.dtype.itemsize
-    n = left.shape[-1]
-    m, left_row = (left.shape[-2], left.strides[-2]) if left.ndim > 1 else (1, 0)
-    p, right_column = (right.shape[-1], right.strides[-1]) if right.ndim > 1 else (1, 0)
-    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    if folds_batch(left, right):
-        batch, m, left_row = (), left.size // n, n * itemsize
+    itemsize, split = call.output.dtype.itemsize, split_product(left, right)
+    m, n, p = split.rows, split.inner, split.columns
+    left_row = n * itemsize if split.folded else left.strides[-2] if left.ndim > 1 else 0
+    right_column = right.strides[-1] if right.ndim > 1 else 0
     cores = (
         ((m, left_row), (n, left.strides[-1])),
         ((n, right.strides[max(right.ndim - 2, 0)]), (p, right_column)),
         ((m, p * itemsize), (p, itemsize)),
     )
+    batch = split.batch
     outer = [broadcast_strides(x, len(batch) + 2)[:-2] if batch else () for x in (left, right)]
     lengths, strides = _coalesce(batch, [*outer, call.output.strides[: len(batch)]])
+    if split.strip < m:
+        extent, grid = at.STRIP, Grid(tuple(lengths), m, 1, split.strip, 1)
+        strides = [
+            [*each, step] for each, step in zip(strides, (left_row, 0, p * itemsize), strict=True)
+        ]
+    else:
+        *outer_lengths, count = lengths or [1]
+        extent, grid = (
+            at.DOWN,
+            Grid(tuple(outer_lengths), count, 1, -(-count // (16 if shared else 1)), 1),
+        )
     operands = []
     sources = (~slots[0], ~slots[1], len(group.inputs))
     for source, core, each in zip(sources, cores, strides, strict=True):
         *outer_strides, step = each or [0]
         port = Port(source, 0, itemsize, step, 0, tuple(outer_strides))
         operands.append(Operand(port, step, 0, core))
-    *outer_lengths, rows = lengths or [1]
-    parallel = parallel and (m * n * p <= _SOLO_PRODUCT or call.output.dtype.char not in "fdFD")
-    grid = Grid(tuple(outer_lengths), rows, 1, max(rows // 16, 1) if parallel else rows, 1)
     loop = numpy_loop(np.matmul, (left.dtype, right.dtype))
-    return Stage(grid, [Instruction(at.CALL, at.DOWN, operands, loop, core=(m, n, p))], parallel)
+    # Never on BLAS's threads: should it want them for a product after all, it would wait for ever.
+    sharing = at.CREW if shared and not split.wakes_blas else at.NOBODY
+    return Stage(
+        grid, [Instruction(at.CALL, extent, operands, loop, skip=1, core=(m, n, p))], sharing
+    )
 
 
 @attrs.frozen

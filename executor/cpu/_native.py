@@ -6,6 +6,7 @@ cache watches only this file, so it must be touched when `_layout` changes.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -14,6 +15,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from . import _layout as at
+from ._loops import compile_cached
 
 # NumPy 2's and CPython's C structures, from the end of an object's header.
 _HEAD = object.__basicsize__
@@ -44,6 +46,7 @@ def _operation(arity: int, emit: Callable[..., Any]) -> Any:
         1: lambda context, a: typed,
         2: lambda context, a, b: typed,
         4: lambda context, a, b, c, d: typed,
+        5: lambda context, a, b, c, d, e: typed,
         6: lambda context, a, b, c, d, e, f: typed,
     }
     return intrinsic(typers[arity])
@@ -73,18 +76,13 @@ def _call_address(builder: Any, address: Any, *values: Any) -> Any:
 _peek = _operation(1, lambda b, address: b.load_atomic(_pointer(b, address), "seq_cst", 8))
 _add = _operation(2, lambda b, to, value: b.atomic_rmw("add", _pointer(b, to), value, "seq_cst"))
 _swap = _operation(2, lambda b, to, value: b.atomic_rmw("xchg", _pointer(b, to), value, "seq_cst"))
-_call1, _call3, _call5 = (_operation(arity + 1, _call_address) for arity in (1, 3, 5))
+_call0, _call1, _call3, _call4, _call5 = (_operation(n + 1, _call_address) for n in (0, 1, 3, 4, 5))
 
 
-def _compiled(arity: int, inline: bool = False) -> Callable[[Callable[..., int]], Any]:
-    def compile_now(function: Callable[..., int]) -> Any:
-        options = {"nogil": True, "error_model": "numpy", "forceinline": inline}
-        try:
-            return numba.njit(_INT(*[_INT] * arity), cache=True, **options)(function)
-        except RuntimeError:  # there is nowhere to keep the cache
-            return numba.njit(_INT(*[_INT] * arity), **options)(function)
-
-    return compile_now
+def _compiled(arity: int, compiler: Any = numba.njit, **options: Any) -> Callable[[Any], Any]:
+    signature = _INT(*[_INT] * arity)
+    options |= {"nogil": True, "error_model": "numpy"}
+    return partial(compile_cached, partial(compiler, signature, **options))
 
 
 def _word_at(builder: Any, record: Any, index: Any) -> Any:
@@ -136,7 +134,7 @@ def _copy(instruction: int, source: int, to: int, runs: int, n: int) -> int:
     return 0
 
 
-@_compiled(4, inline=True)
+@_compiled(4, forceinline=True)
 def _execute(instruction: int, workspace: int, rows: int, columns: int) -> int:
     """Run one instruction on the current block. Returns 0 unless the table must be given up."""
     extent, runs = _word(instruction, at.EXTENT), 1
@@ -161,6 +159,8 @@ def _execute(instruction: int, workspace: int, rows: int, columns: int) -> int:
     _store(lengths, n)
     for index in range(3):
         _store(lengths + 8 + 8 * index, _word(instruction, at.CORE + index))
+    if extent == at.STRIP:
+        _store(lengths + 8, rows)
     loop, context = _word(instruction, at.LOOP), _word(instruction, at.CONTEXT)
     auxiliary, steps = _word(instruction, at.AUXILIARY), instruction + 8 * at.STEPS_AT
     # Some loops advance the pointers that they are given, so each call gets a fresh copy.
@@ -229,8 +229,9 @@ def _run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int
     return 0
 
 
-@_compiled(2)
-def _take_bites(board: int, workspace: int) -> int:
+@_compiled(1)
+def _take_bites(seat: int) -> int:
+    board, workspace = _word(seat, at.OWN_BOARD), _word(seat, at.WORKSPACE)
     stage, bindings = _word(board, at.SHARED_STAGE), _word(board, at.SHARED_BINDINGS)
     blocks = _word(stage, at.BLOCKS)
     bite = blocks // _CHUNKS + 1
@@ -242,39 +243,60 @@ def _take_bites(board: int, workspace: int) -> int:
             _swap(board + 8 * at.FAILED, 1)
 
 
+def _visit(seat: int) -> int:
+    return _take_bites(seat)  # type: ignore[no-any-return]
+
+
+visit = _compiled(1, numba.cfunc)(_visit)
+
+
 @_compiled(2)
 def rouse(board: int, members: int) -> int:
-    for member in range(members):
+    for member in range(1, members + 1):
         seat = board + 8 * (at.BOARD + at.SEAT * member)
         if _swap(seat + 8 * at.ASLEEP, 0):
             _call1(_word(board, at.RELEASE), _word(seat, at.ALARM))
     return 0
 
 
-@_compiled(5)
-def _lead(board: int, members: int, stage: int, bindings: int, workspace: int) -> int:
-    """Run a stage with whichever members turn up in time. Nobody waits for one that is late."""
-    _store(board + 8 * at.SHARED_STAGE, stage)
-    _store(board + 8 * at.SHARED_BINDINGS, bindings)
-    _store(board + 8 * at.NEXT_BLOCK, 0)
-    _store(board + 8 * at.FAILED, 0)
+@_compiled(2)
+def _lead_crew(board: int, members: int) -> int:
+    """Work with whichever members turn up in time. Nobody waits for one that is late."""
     _store(board + 8 * at.INVITED, members)
     _add(board + 8 * at.ROUND, 1)
     rouse(board, members)
-    _take_bites(board, workspace)
+    _take_bites(board + 8 * at.BOARD)
     _add(board + 8 * at.ROUND, 1)
     spins = 0
     while _peek(board + 8 * at.INSIDE):
         spins += 1
         if spins > 10 * _SPINS:  # that member has lost its core, and needs ours
             _call3(_word(board, at.ACQUIRE), _word(board, at.NAP), 20, 0)
+    return 0
+
+
+@_compiled(5)
+def _share(board: int, members: int, stage: int, bindings: int, workspace: int) -> int:
+    seats = board + 8 * at.BOARD
+    _store(seats + 8 * at.WORKSPACE, workspace)
+    _store(board + 8 * at.SHARED_STAGE, stage)
+    _store(board + 8 * at.SHARED_BINDINGS, bindings)
+    _store(board + 8 * at.NEXT_BLOCK, 0)
+    _store(board + 8 * at.FAILED, 0)
+    threads = 0
+    if _word(stage, at.SHARING) == at.BLAS_THREADS and _word(board, at.BLAS_RUN):
+        threads = min(_call0(_word(board, at.BLAS_COUNT)), members + 1)
+    if threads > 1:
+        _call4(_word(board, at.BLAS_RUN), threads, _word(board, at.VISIT), seats, 8 * at.SEAT)
+    else:
+        _lead_crew(board, members)
     failed: int = _peek(board + 8 * at.FAILED)
     _swap(board + 8 * at.TAKEN, 0)
     return failed
 
 
-@_compiled(3)
-def serve(board: int, member: int, workspace: int) -> int:
+@_compiled(2)
+def serve(board: int, member: int) -> int:
     """The life of a crew member, which ends when it has been idle for a while or is dismissed."""
     seat, served = board + 8 * (at.BOARD + at.SEAT * member), 0
     acquire, alarm = _word(board, at.ACQUIRE), _word(seat, at.ALARM)
@@ -296,8 +318,8 @@ def serve(board: int, member: int, workspace: int) -> int:
         # Entering before looking means that a leader who saw nobody inside has closed the round.
         _add(board + 8 * at.INSIDE, 1)
         served = _peek(board + 8 * at.ROUND)
-        if served & 1 and member < _word(board, at.INVITED):
-            _take_bites(board, workspace)
+        if served & 1 and member <= _word(board, at.INVITED):
+            _take_bites(seat)
         _add(board + 8 * at.INSIDE, -1)
         served += served & 1
 
@@ -346,8 +368,8 @@ def run(table: int, arrays: int, ndarray: int, workspace: int, board: int, membe
         for step in range(_word(table, at.STEPS)):
             stage = table + 8 * _word(schedule, 2 * step)
             bindings = addresses + 8 * (buffers + _word(schedule, 2 * step + 1))
-            if members and _word(stage, at.PARALLEL) and not _swap(board + 8 * at.TAKEN, 1):
-                failed = _lead(board, members, stage, bindings, workspace)
+            if members and _word(stage, at.SHARING) and not _swap(board + 8 * at.TAKEN, 1):
+                failed = _share(board, members, stage, bindings, workspace)
             else:
                 failed = _run_blocks(stage, bindings, workspace, 0, _word(stage, at.BLOCKS))
             if failed:

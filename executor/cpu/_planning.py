@@ -11,6 +11,7 @@ import numpy as np
 
 from .._call import Call, view_offset
 from .._fusion import fuse
+from .._matmul import split_product
 from .._op import Kind
 from .._program import Program, flatten
 from .._spec import Array, Spec, spec_of
@@ -79,6 +80,8 @@ def plan(original: Program) -> Plan:
 def _segment(program: Program) -> Segment:
     roots, offsets = _resolve_views(program)
     groups = fuse(program)
+    products = (call for call, _ in program.instructions if call.op.kind is Kind.PRODUCT)
+    beside_blas = any(split_product(*call.inputs).wakes_blas for call in products)
     position = {at: group.position for group in groups for at in group.members}
     last_reader: dict[int, int] = {}  # for each value that must reach memory
     for group in groups:
@@ -95,7 +98,7 @@ def _segment(program: Program) -> Segment:
     for group in groups:
         results = [at for at in group.members if at in last_reader or at in places]
         part, feeds = program.extract(group.members, results)
-        lowered = lower(part)
+        lowered = lower(part, beside_blas)
         for at in results:
             if at not in places:
                 places[at] = arena_buffer, arena.take(program.spec(at).nbytes, last_reader[at])

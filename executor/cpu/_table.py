@@ -87,8 +87,10 @@ class Grid:
 class Stage:
     """One sweep, encoded, with the range of bytes that it touches from each of its bindings."""
 
-    def __init__(self, grid: Grid, instructions: Sequence[Instruction], parallel: bool) -> None:
-        self.parallel = parallel and grid.blocks > 1
+    def __init__(
+        self, grid: Grid, instructions: Sequence[Instruction], sharing: int = at.NOBODY
+    ) -> None:
+        self.sharing = sharing if grid.blocks > 1 else at.NOBODY
         self.loops = [instruction.loop for instruction in instructions]
         self.reach: dict[int, tuple[int, int]] = {}
         self.written: set[int] = set()
@@ -99,7 +101,7 @@ class Stage:
         ports = {port: index for index, port in enumerate({**streams, **used})}
         _require(len(ports) <= at.MAX_PORTS, "too many ports")
         axes = len(grid.outer)
-        words = [grid.blocks, self.parallel, grid.halvings, grid.rows, grid.columns]
+        words = [grid.blocks, self.sharing, grid.halvings, grid.rows, grid.columns]
         words += [grid.block_rows, grid.block_columns, axes, len(ports), len(streams)]
         words += [len(instructions), *grid.outer]
         for port in ports:
@@ -123,8 +125,10 @@ class Stage:
             self.written.add(operands[-1].port.source)
         for (row, rows), (column, columns) in grid.corners():
             runs = rows if instruction.extent == at.EACH_ROW else 1
-            lengths = (columns - instruction.skip, rows * columns, rows, instruction.skip)
+            lengths = (columns - instruction.skip, rows * columns, rows, instruction.skip, 1)
             for index, (port, step, row_step, core) in enumerate(operands):
+                if instruction.extent == at.STRIP and index != 1:
+                    core = ((rows, core[0][1]), core[1])
                 spans = [(lengths[instruction.extent], step), (runs, row_step), *core]
                 if index == 1:
                     spans.append((instruction.depth, instruction.depth_stride))
@@ -232,7 +236,7 @@ class Table:
             words += self._stages[stage], first
         self._words = np.concatenate([words, *(stage.words for stage in self._stages)])
         self.address: int = self._words.ctypes.data
-        self.parallel = any(stage.parallel for stage in self._stages)
+        self.shared = any(stage.sharing for stage in self._stages)
 
 
 def _require(holds: bool, fault: str) -> None:

@@ -200,6 +200,7 @@ def test_row_reductions_inside_a_chain(shape):
         ((16,), (9, 16, 20)),
         ((9, 20, 16), (16,)),
         ((4, 30, 50), (50, 60)),
+        ((2, 3, 131, 40), (3, 40, 131)),
     ],
     ids=str,
 )
@@ -209,6 +210,11 @@ def test_products(left, right, dtype):
     check(lambda xp, a, b: (a + 1) @ b + 0, a, b)
     if b.ndim > 1:
         check(lambda xp, a, b: a @ b.mT + 0, a, np.ascontiguousarray(b.mT))
+
+
+def test_large_sweeps_between_large_products():
+    a, b = np.round(draw((700, 300))), np.round(draw((300, 800), seed=1))
+    check(lambda xp, a, b: xp.sum(xp.tanh((a @ b) / 99), axis=-1), a, b)
 
 
 def test_values_that_nothing_holds_never_reach_memory():

@@ -16,7 +16,7 @@ def negation(length=10, result=1, step=8):
     source, target = Port(0, 0, 8, 0, step), Port(result, 0, 8, 0, 8)
     operands = [Operand(source, step), Operand(target, 8)]
     instruction = Instruction(at.CALL, at.FLAT, operands, numpy_loop(np.negative, (F8,)))
-    return Stage(Grid((), 1, length, 1, 4), [instruction], parallel=False)
+    return Stage(Grid((), 1, length, 1, 4), [instruction])
 
 
 def table(stage, offset=0):
