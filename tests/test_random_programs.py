@@ -368,8 +368,11 @@ RUNS = [run_in_long_batches, run_on_several_executors, run_freely]
     steps=st.lists(st.integers(0, 2**32), min_size=12, max_size=40, unique=True),
     schedule=st.integers(0, 2**32),
 )
-def test_random_programs_give_numpys_results_however_they_run(shape, dtype, steps, schedule):
-    eg.warm_up()
+def test_random_programs_give_numpys_results_however_they_run(
+    caplog, shape, dtype, steps, schedule
+):
+    assert eg.warm_up()
+    caplog.clear()
     writer = Writer(shape, dtype)
     with eg.Executor(mode="sync"), np.errstate(all="ignore"):
         for step in steps:
@@ -380,3 +383,4 @@ def test_random_programs_give_numpys_results_however_they_run(shape, dtype, step
         seen = run(statements, random.Random(schedule))
         for actual, wanted in zip(seen, expected, strict=True):
             assert_same_bits(actual, wanted)
+        assert not caplog.text  # a batch that the engine refuses is logged, and run another way
