@@ -189,6 +189,8 @@ class _Sweep:
         assert folding is not None
         rows, depth, columns = folding
         result = call.output.dtype.itemsize
+        if rows == columns == 1:  # no row stride, since the leaves of a long fold count as rows
+            return [depth], [[itemsize], [0]]
         if columns == 1:
             return [rows, depth], [[depth * itemsize, itemsize], [result, 0]]
         self._depth, self._depth_stride = depth, columns * itemsize
