@@ -31,9 +31,13 @@ def _any_array(draw: Sampler) -> Example:
     return [draw.array(draw.shape(), draw.dtype())], {}
 
 
+def _check_cast(source: DType, target: DType) -> None:
+    if source.kind == "c" and target.kind not in "bc":
+        raise TypeError(f"a cast from {source} to {target} drops the imaginary part; use `real`")
+
+
 def _astype_rule(x: Spec, *, dtype: DType) -> tuple[Shape, DType]:
-    if x.dtype.kind == "c" and dtype.kind not in "bc":
-        raise TypeError(f"a cast from {x.dtype} to {dtype} drops the imaginary part; use `real`")
+    _check_cast(x.dtype, dtype)
     return x.shape, dtype
 
 
@@ -120,6 +124,7 @@ def asarray(
         return _borrow(array, native if wanted is None else wanted)
     if wanted is None:
         return constant(array.astype(native, order="C"))
+    _check_cast(native, wanted)
     return constant(quiet().run(array.astype, wanted, order="C"))
 
 
@@ -192,14 +197,13 @@ def _from_handle(handle: Handle[Any], shape: Any, dtype: DType | None, copy: boo
 
 def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
     """A tensor of a DLPack producer's data, which is copied at the call unless `copy` is False."""
+    check_device(device)
     if not isinstance(x, Tensor):
         _refuse_masked(type(x))
         x = np.from_dlpack(x, device=None if device is None else "cpu")
-    check_device(device)
-    try:
-        return asarray(x, copy=copy is not False)
-    except ValueError as error:
-        raise BufferError(str(error)) from None
+        if copy is False and not x.flags.aligned:
+            raise BufferError("from_dlpack cannot do without a copy: the memory is not aligned")
+    return asarray(x, copy=copy is not False)
 
 
 def astype(

@@ -15,7 +15,7 @@ from ._conversion import asarray
 from ._declare import CHEAP, as_shape, broadcast_shape, declare, opaque
 from ._device import DeviceLike, check_device
 from ._dispatch import Operand, apply, constant
-from ._dtypes import DTYPES, as_dtype, float64, int64
+from ._dtypes import DTYPES, as_dtype, float64, int64, result_type
 from ._examples import Example, Sampler
 from ._tensor import Tensor
 
@@ -208,13 +208,14 @@ def arange(
     check_device(device)
     bounds = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = map(_real_number, bounds)
-    steps = (stop - start) / step if step else math.nan
+    span = stop - start
+    steps = span / step if step else math.nan
     if not math.isfinite(steps):
         raise ValueError(f"arange cannot get from {start} to {stop} in steps of {step}")
-    length = max(math.ceil(steps), 1) if (stop > start if step > 0 else stop < start) else 0
-    if dtype is None:
-        dtype = int64 if type(start + stop + step) is int else float64
-    dtype = as_dtype(dtype)
+    length = (
+        max(math.ceil(steps), 1) if span and (span > 0) == (step > 0) else 0
+    )  # `steps` may underflow
+    dtype = (int64 if type(span + step) is int else float64) if dtype is None else as_dtype(dtype)
     if dtype.kind == "b" and length > 2:
         raise TypeError(f"arange: bool has two values, and {length} were asked for")
     if dtype.kind in "iu":
@@ -263,13 +264,12 @@ def linspace(
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`, which is the last if `endpoint`."""
     check_device(device)
-    ends = [x if type(x) in (int, float, complex) else asarray(x) for x in (start, stop)]
-    working = np.result_type(*[x.dtype if isinstance(x, Tensor) else x for x in ends], 1.0)
+    ends: list[Any] = [x if type(x) in (int, float, complex) else asarray(x) for x in (start, stop)]
+    working = result_type(*ends, 1.0)
+    as_is = working == float64  # a Python float is then the cheapest operand
+    ends = [
+        float(x) if as_is and type(x) is not Tensor else asarray(x, dtype=working) for x in ends
+    ]
     (num,) = as_shape(num)
-    return apply(
-        LINSPACE,
-        *[asarray(x, dtype=working) for x in ends],
-        num=num,
-        endpoint=bool(endpoint),
-        dtype=working if dtype is None else as_dtype(dtype),
-    )
+    dtype = working if dtype is None else as_dtype(dtype)
+    return apply(LINSPACE, *ends, num=num, endpoint=bool(endpoint), dtype=dtype)

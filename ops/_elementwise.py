@@ -450,11 +450,19 @@ def compare(op: Op, x1: Operand, x2: Operand) -> Tensor:
     try:
         return apply_binary(op, x1, x2)
     except OverflowError:
-        if type(x2) is int and asarray(x1).dtype.kind in "biu":
-            return apply(op, x1, math.inf if x2 > 0 else -math.inf)
-        if type(x1) is int and asarray(x2).dtype.kind in "biu":
-            return apply(op, math.inf if x1 > 0 else -math.inf, x2)
-        raise
+        left, right = _infinite_if_outside(x1, x2), _infinite_if_outside(x2, x1)
+        if left is x1 and right is x2:
+            raise  # an earlier node's, which a submit can deliver
+    return apply(op, left, right)
+
+
+def _infinite_if_outside(number: Operand, other: Operand) -> Operand:
+    if type(number) is not int:
+        return number
+    dtype = np.result_type(asarray(other).dtype, 0)
+    if dtype.kind not in "iu" or iinfo(dtype).min <= number <= iinfo(dtype).max:
+        return number
+    return math.inf if number > 0 else -math.inf
 
 
 def equal(x1: Operand, x2: Operand, /) -> Tensor:
@@ -506,7 +514,7 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
     elif type(x2) is not float or x2 == 0.5:
         x1, x2 = as_operand(x1), as_operand(x2)
         if _is_float(x1) and _is_float(x2) and _may_repeat(x2, x1):
-            return apply_binary(STANDARD_POW, x1, x2)
+            return apply(POW_HALF, x1) if type(x2) is float else apply(STANDARD_POW, x1, x2)
     return apply_binary(POW, x1, x2)
 
 
@@ -520,6 +528,12 @@ def _may_repeat(x: Tensor | complex, other: Tensor | complex) -> bool:
 def _float_and_scalar(draw: Sampler) -> Example:
     dtype = draw.dtype("f")
     return [draw.array(draw.shape(), dtype, 0.5, 9), np.array(draw.choice([0.5, 1.7]), dtype)], {}
+
+
+@composite("pow_half", reference=np.sqrt, example=lambda draw: (_float_and_scalar(draw)[0][:1], {}))
+def POW_HALF(x: Tensor) -> Tensor:
+    """`STANDARD_POW` for the Python float 0.5, in half the steps."""
+    return sqrt(where(x == -math.inf, math.inf, x + 0.0))
 
 
 @composite("standard_pow", reference=np.power, promote=POW.promote, example=_float_and_scalar)

@@ -43,10 +43,7 @@ def call_ufunc(
         return NotImplemented
     if _are_plain(others) and all(type(output) is Tensor for output in outputs):
         settings = {key: value for key, value in kwargs.items() if key != "out"}
-        try:
-            results = _ufunc_as_op(ufunc, method, inputs, settings)
-        except UnsupportedDTypeError:
-            results = NotImplemented
+        results = _try(_ufunc_as_op, (ufunc, method, inputs, settings), {})
         if results is not NotImplemented:
             if not outputs:
                 return results
@@ -77,6 +74,8 @@ def _ufunc_as_op(
     name = {"reduce": _REDUCTIONS, "accumulate": _ACCUMULATIONS}.get(method, {}).get(ufunc)
     if name is None or not ops.asarray(inputs[0]).ndim:
         return NotImplemented
+    if method == "accumulate" and settings.get("axis", 0) is None:  # an error, unlike in `cumsum`
+        return NotImplemented
     return _try(getattr(Tensor, name), inputs, {"axis": 0, **settings})
 
 
@@ -100,7 +99,9 @@ def call_function(
         result = _try(equivalent, args, given)
         if result is not NotImplemented:
             return result
-    return _on_values(function, args, kwargs, writes_to_first=function in _WRITE_TO_FIRST)
+    # A tensor in a container that `replace` does not walk would bring the call back here.
+    undispatched = function if others else getattr(function, "_implementation", function)
+    return _on_values(undispatched, args, kwargs, writes_to_first=function in _WRITE_TO_FIRST)
 
 
 def _overrides(kind: type, protocol: str) -> bool:
@@ -118,7 +119,9 @@ def _try(equivalent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
         return NotImplemented
     try:
         return equivalent(*args, **kwargs)
-    except UnsupportedDTypeError:
+    except UnsupportedDTypeError as error:
+        if hasattr(error, "__notes__"):  # an earlier node's failure, which was just delivered
+            raise
         return NotImplemented
 
 

@@ -16,13 +16,13 @@ from ._tensor import Tensor
 _SAME = {
     "numpy": """
         astype broadcast_arrays broadcast_to can_cast count_nonzero diff empty_like expand_dims
-        full_like imag matrix_transpose moveaxis nonzero ones_like real result_type take_along_axis
+        full_like imag matrix_transpose moveaxis nonzero ones_like real result_type
         tile unique_all unique_counts unique_inverse unique_values unstack zeros_like
         cumulative_prod cumulative_sum isin meshgrid
     """,
     "numpy.linalg": """
         cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power
-        matrix_transpose outer qr slogdet solve svd svdvals tensordot trace vecdot vector_norm
+        matrix_transpose outer slogdet solve svd svdvals tensordot trace vecdot vector_norm
     """,
     "numpy.fft": """
         fft fftn fftshift hfft ifft ifftn ifftshift ihfft irfft irfftn rfft rfftn
@@ -42,14 +42,14 @@ def equivalent_of(function: Callable[..., Any]) -> Any:
         return getattr(ops if module == "numpy" else getattr(ops, module.split(".")[1]), name)
     if module == "numpy":
         return getattr(Tensor, name) if name in _METHODS.split() else _ADAPTED.get(name)
-    return _norm if (module, name) == ("numpy.linalg", "norm") else None
+    return {"norm": _norm, "qr": _qr}.get(name) if module == "numpy.linalg" else None
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     return Tensor.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
-def _einsum(subscripts: Any, *operands: Any) -> Any:
+def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     return ops.einsum(subscripts, *operands) if isinstance(subscripts, str) else NotImplemented
 
 
@@ -70,6 +70,15 @@ def _unique(array: Tensor) -> Any:
 
 def _where(condition: Any, *branches: Any) -> Any:
     return ops.where(condition, *branches) if branches else ops.nonzero(condition)
+
+
+def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
+    flat = ops.reshape(arr, -1) if axis is None else arr
+    return ops.take_along_axis(flat, indices, axis=axis or 0)
+
+
+def _qr(a: Tensor, mode: Any = "reduced") -> Any:
+    return ops.linalg.qr(a, mode=mode) if mode in ("reduced", "complete") else NotImplemented
 
 
 def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
@@ -103,6 +112,7 @@ _ADAPTED: dict[str, Callable[..., Any]] = {
     "size": lambda a: a.size,
     "sort": _sort,
     "stack": lambda arrays, axis=0: ops.stack(arrays, axis=axis),
+    "take_along_axis": _take_along_axis,
     "tensordot": lambda a, b, axes=2: ops.tensordot(a, b, axes=axes),
     "transpose": lambda a, axes=None: a.transpose(axes),
     "tril": lambda m, k=0: ops.tril(m, k=k) if m.ndim > 1 else NotImplemented,

@@ -130,6 +130,8 @@ def test_a_tensor_is_returned_as_it_is_unless_a_copy_is_asked_for():
 def test_a_cast_does_not_drop_an_imaginary_part():
     with pytest.raises(TypeError, match="imaginary"):
         eg.astype([1j], eg.float64)
+    with pytest.raises(TypeError, match="imaginary"):
+        eg.asarray(np.array([1j]), dtype=eg.float64)
     assert eg.astype([1j, 0], eg.bool).tolist() == [True, False]
 
 

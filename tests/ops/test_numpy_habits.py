@@ -1,3 +1,5 @@
+from collections import deque
+
 import numpy as np
 import pytest
 import scipy.special
@@ -30,6 +32,7 @@ ASYNCHRONOUS = """
     np.unique(x.astype(int)); np.searchsorted(x[2], 2); np.isin(x, [7]); np.count_nonzero(x)
     np.dot(MATRIX, x); np.outer(x, x[0]); np.einsum("ij,kj", x, x); np.tensordot(x, x, 1)
     np.meshgrid(x[0], x[1]); np.cumulative_sum(x, axis=0); np.real(x)
+    np.take_along_axis(x, np.arange(2), None); np.einsum("ij->j", x, optimize=True)
     np.linalg.inv(x); np.linalg.det(x); np.linalg.solve(x, x[0]); np.linalg.svd(x); np.linalg.qr(x)
     np.linalg.eigh(x); np.linalg.eigvalsh(x); np.linalg.cholesky(x); np.linalg.slogdet(x)
     np.linalg.norm(x); np.linalg.norm(x, 1); np.linalg.norm(x, 1, 0); np.linalg.matrix_power(x, 2)
@@ -38,7 +41,7 @@ ASYNCHRONOUS = """
 ON_VALUES = """
     np.median(x); np.sum(x, where=x > 1); np.add(x, 1, dtype="f4"); np.subtract.reduce(x)
     np.add.outer(x, x); np.where(x > 1, "yes", "no"); np.unique(x); np.tril(x[0])
-    np.block([[x, x]]); np.take(MATRIX, x.argmax())
+    np.block([[x, x]]); np.take(MATRIX, x.argmax()); np.linalg.qr(x, mode="r")
     np.add(x, MATRIX.astype(object)); np.frompyfunc(abs, 1, 1)(x); np.linalg.eigh(x, "U")
     np.concatenate([x, x], dtype="f4"); np.reshape(x, 9, order="F"); np.linalg.eigvals(x)
 """
@@ -107,6 +110,22 @@ def test_questions_about_shape_and_dtype_do_not_wait(gate):
     x = eg.ones((2, 3), dtype=eg.float32)
     assert (np.shape(x), np.ndim(x), np.size(x), np.iscomplexobj(x)) == ((2, 3), 2, 6, False)
     assert np.result_type(x, 1j) == eg.complex64
+
+
+def test_tensors_may_come_in_any_container():
+    assert np.concatenate(deque([eg.ones(1), eg.ones(1)]), dtype="f4").tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("fail", "error"), [(lambda: eg.asarray("text"), TypeError), (lambda: 2.0**9999, OverflowError)]
+)
+def test_a_failure_that_a_submit_delivers_is_not_taken_for_the_calls_own(fail, error):
+    x = eg.asarray([1, 5])
+    with eg.Executor(in_flight_limit=4) as executor:
+        eg.wait([executor.submit(fail)])
+        with pytest.raises(error):
+            for _ in range(10):
+                assert np.less(x, 3).tolist() == [True, False]
 
 
 def test_a_mask_is_kept():
