@@ -99,8 +99,6 @@ def setitem(x: Tensor, key: Any, value: Operand) -> None:
     """`x[key] = value`."""
     key, indices = _parse(key)
     base, path = locate(x)
-    if path and x._spec.dtype != base._spec.dtype:  # a part of complex numbers takes real ones
-        value = asarray(value, dtype=x.dtype)
     if type(value) is Tensor:
         if _is_slice(value, x, key):
             return  # the end of `x[key] += y`, which has already written through the view

@@ -8,11 +8,11 @@ from typing import SupportsIndex
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._call import stand_in
+from .._call import bind, stand_in
 from .._node import Node
 from .._op import Kind
 from .._spec import Array, Shape, Spec
-from ._aliasing import take_view
+from ._aliasing import View, take_view
 from ._axes import Ints, int_tuple, one_axis, sorted_axes
 from ._conversion import PACK, asarray
 from ._declare import view
@@ -84,7 +84,7 @@ def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
     if not (x._spec.known or copy or _surely_has_view(x)):
         x.result()  # whether there is a view depends on the lengths
         x._current()
-    if copy or not (x._spec.contiguous or _has_view(x._spec, shape)):
+    if copy or not (x._spec.contiguous or _has_view(x._spec, shape)) or _splits_part(x, shape):
         if copy is False:
             raise ValueError(f"reshape: this layout of {x.shape} needs a copy to become {shape}")
         x = apply(PACK, x)
@@ -101,6 +101,18 @@ def _surely_has_view(x: Tensor) -> bool:
     source = x._source
     op = source.call.op if type(source) is Node and source.call else None
     return x.ndim < 2 or (op is not None and op.kind is Kind.OPAQUE and op.overwrite is None)
+
+
+def _splits_part(x: Tensor, shape: Shape) -> bool:
+    """Whether `x` is a packed copy of a real or imaginary part that, in its base, has no view."""
+    part = x._aliases
+    if type(part) is not View or part.base._spec.dtype == x._spec.dtype:
+        return False
+    spec = part.base._spec
+    for link in part.chain():
+        if link.op.kind is Kind.VIEW:
+            spec = bind(link.op, (spec,), tuple(link.settings.items())).output
+    return not (spec.contiguous or _has_view(spec, shape))
 
 
 @lru_cache(maxsize=1024)

@@ -35,6 +35,7 @@ PROGRAMS = [
     "y = x.T * 2; z = xp.reshape(y.T, (12,)); y[...] = 1; z[1] = 5",
     "y = xp.astype(x, xp.int8); y[0] = 2.9; y[1] = x[1] / 2; y[2, 0] = True",
     "y = x * 1j; xp.real(y)[0] = 5; xp.imag(y[1])[::2] += 1",
+    "y = x * 1j; z = xp.reshape(xp.real(y.T), -1); z[1] = 5; xp.reshape(xp.imag(y), -1)[1] = 7",
     "y = x[x > 5]; z = y[1:]; z[0] = -1",
     "y = xp.asarray(1.0); z = y[None]; y[()] = 2; z += 1",
 ]
