@@ -8,7 +8,7 @@ import numpy as np
 from . import cpu
 from ._ambient import quiet
 from ._failures import Failure, logger
-from ._node import Event, Node, count_references, resolve
+from ._node import Event, Node, count_references
 from ._op import Kind
 from ._program import Instruction, Program
 from ._queue import Queue
@@ -35,6 +35,8 @@ def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
         call = node.call
         if call is None or not call.batchable or node.errstate or node.failure:
             break
+        if node.is_effect and (queue.accounts or node.skipped_by):
+            break  # it may have to be skipped, which is decided at the head
         if barrier is not None and node.seq > barrier:
             break
         if cost > (_CUT_FOR_WAITER_NS if awaited else _CUT_NS) and (
@@ -55,7 +57,7 @@ def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
 
 def _take_inputs(node: Node) -> bool:
     """Replace finished inputs by their values; say whether the rest will be in the same batch."""
-    node.inputs = tuple(resolve(source, node.seq) for source in node.inputs)
+    node.resolve_inputs()
     return not any(
         type(source) is Node and (source.done or source.queue is not node.queue)
         for source in node.inputs

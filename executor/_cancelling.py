@@ -60,7 +60,8 @@ def _add_dependents(doomed: list[Node]) -> None:
     gone = set(doomed)
     for node in queued_nodes():
         if node not in gone and _is_waiting(node):
-            source = next((s for s in node.inputs if type(s) is Node and s in gone), None)
+            needed = node.inputs[node.is_write :]  # a write falls back on an earlier version
+            source = next((s for s in needed if type(s) is Node and s in gone), None)
             if source is not None:
                 node.failure = source.failure
                 gone.add(node)

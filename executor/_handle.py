@@ -125,5 +125,5 @@ def _read(node: Node) -> Any:
         source = resolve(node, math.inf)
         if source is not node:
             return source
-        deliver(node.failure, client)
-    raise node.failure.to_raise()
+        deliver(node.value_failure, client)
+    raise node.value_failure.to_raise()

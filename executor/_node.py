@@ -84,6 +84,7 @@ class Node(Event):
         "previous",
         "skipped_by",
         "value",
+        "variable",
         "work",
     )
 
@@ -110,6 +111,7 @@ class Node(Event):
         self.job = job
         self.is_effect = job is not None  # skipped while its client has an undelivered failure
         self.is_update = False  # if it fails, `previous` takes its place after delivery
+        self.variable: Any = None  # until it is queued, the handle whose next version it is
         self.has_dependents = False
         self.errstate: dict[str, Any] | None = None  # set if floating-point errors must raise
         self.value: Any = None
@@ -131,6 +133,25 @@ class Node(Event):
         if self.call is not None:
             return self.call.op.name
         return "a function" if self.job is None else self.job.name
+
+    @property
+    def is_write(self) -> bool:
+        """Whether it makes a variable's next version from the one in its first input."""
+        return self.is_effect and self.is_update
+
+    @property
+    def value_failure(self) -> "Failure":
+        """What readers of a failed node's value get: for a skipped write, what skipped it."""
+        assert self.failure is not None
+        return (self.is_update and self.failure.cause) or self.failure
+
+    def resolve_inputs(self) -> None:
+        """Replace settled inputs by their values. A write builds on the last good version."""
+        inputs = [resolve(source, self.seq) for source in self.inputs]
+        if self.is_effect and self.is_update:
+            while type(first := inputs[0]) is Node and first.done and first.is_write:
+                inputs[0] = resolve(first.previous, self.seq)
+        self.inputs = tuple(inputs)
 
     @property
     def origin(self) -> Origin:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
-from ._node import Event, Node, count_references
+from ._node import Event, Node, count_references, resolve
 
 if TYPE_CHECKING:
     from ._clients import Client
@@ -98,6 +98,9 @@ class Queue:
 
     def append(self, node: Node, seq: int) -> None:
         node.seq = seq
+        variable = node.variable
+        if variable is not None:  # any sooner, and a write could depend on one that waits for room
+            node.inputs, node.variable = (resolve(variable._source, seq), *node.inputs[1:]), None
         for source in node.inputs:
             if type(source) is Node:
                 source.has_dependents = True
@@ -105,6 +108,8 @@ class Queue:
         active[self] = None
         self.nbytes += node.nbytes
         self.nodes.append(node)
+        if variable is not None:
+            variable._source = node
 
     def fits(self, node: Node, reserved: int) -> bool:
         """Whether `node` may enter while `reserved` slots are kept for others."""

@@ -191,12 +191,12 @@ def _prepare(head: Node) -> Event | None:
             break
     else:
         return None
-    head.inputs = tuple([resolve(source, head.seq) for source in head.inputs])
+    head.resolve_inputs()
     for source in head.inputs:
         if type(source) is Node:
             if not source.done:
                 return source
-            head.failure = source.failure
+            head.failure = source.value_failure
             break
     return None
 
