@@ -23,3 +23,4 @@ from ._reductions import *  # noqa: F403
 from ._searching import *  # noqa: F403
 from ._shapes import *  # noqa: F403
 from ._sorting import *  # noqa: F403
+from ._variable import *  # noqa: F403

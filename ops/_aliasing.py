@@ -112,6 +112,9 @@ def update(base: Tensor, op: Op, /, *operands: Any, **settings: Any) -> None:
 
     If that fails, reading `base` raises until the failure is delivered, then gives the old value.
     """
+    if isinstance(base, ops.Variable):
+        base._write(op, operands, settings)
+        return
     if not (base._spec.contiguous or base._spec.dense):
         base._become(_copy(base))  # so that the old value, which may come back, has the new layout
     expire_views(base)  # first, because a view's hold on the buffer prevents writing in place

@@ -102,6 +102,10 @@ def asarray(
     """
     if type(obj) is Tensor and dtype is None and device is None and copy is None and shape is None:
         return obj
+    if isinstance(obj, ops.Variable):
+        obj = obj._read()
+        if dtype is None and device is None and copy is None and shape is None:
+            return obj  # type: ignore[no-any-return]
     check_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Handle) and not isinstance(obj, Tensor):
@@ -160,7 +164,7 @@ def _as_numpy(obj: Any, borrow: bool = False) -> Array:
 
 def _from_python(obj: Any, dtype: DType | None) -> Tensor:
     others = _leaf_types(obj) - _NUMBERS if isinstance(obj, _NESTING) else ()
-    if Tensor in others:
+    if any(issubclass(kind, Tensor) for kind in others):
         return ops.stack([asarray(item, dtype=dtype) for item in obj])
     for kind in others:
         _refuse_masked(kind)

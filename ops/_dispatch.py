@@ -42,6 +42,9 @@ class Interceptor(Protocol):
         Each operand is a Python scalar or an up-to-date tensor.
         """
 
+    def read_variable(self, variable: "ops.Variable", value: Tensor, /) -> None:
+        """Hear that `value` is what has just been read from `variable`."""
+
 
 def apply(op: Op, /, *operands: Operand, **attrs: Any) -> Tensor:
     """Run `op` now, if that is cheaper than a hand-off and breaks no order, or else queue it."""

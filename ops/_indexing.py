@@ -45,9 +45,9 @@ def _parse(key: Any) -> tuple[Key, list[Any]]:
             entries.append(item)
         elif type(item) is slice:
             entries.append((_bound(item.start), _bound(item.stop), _bound(item.step)))
-        elif type(item) is Tensor:
+        elif isinstance(item, Tensor):
             entries.append(ARRAY)
-            indices.append(item)
+            indices.append(asarray(item))
         elif item is ...:
             if ELLIPSIS in entries:
                 raise IndexError("an index can only have a single ellipsis ('...')")

@@ -19,9 +19,10 @@ from ._numpy_equivalents import equivalent_of
 from ._operators import store
 from ._tensor import Tensor
 from ._ufuncs import is_elementwise, op_of_ufunc
+from ._variable import Variable
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
-_COMMON = frozenset({Tensor, np.ndarray, bool, int, float, complex})
+_COMMON = frozenset({Tensor, Variable, np.ndarray, bool, int, float, complex})
 _WRITE_TO_FIRST = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
 _REDUCTIONS: dict[np.ufunc, str] = {
     np.add: "sum",
@@ -41,7 +42,7 @@ def call_ufunc(
     others = set(map(type, (*inputs, *outputs))) - _COMMON
     if others and any(_overrides(kind, "__array_ufunc__") for kind in others):
         return NotImplemented
-    if _are_plain(others) and all(type(output) is Tensor for output in outputs):
+    if _are_plain(others) and all(isinstance(output, Tensor) for output in outputs):
         settings = {key: value for key, value in kwargs.items() if key != "out"}
         results = _try(_ufunc_as_op, (ufunc, method, inputs, settings), {})
         if results is not NotImplemented:

@@ -60,7 +60,7 @@ def _in_place(function: Binary, op: Op | None) -> Binary:
             if type(other) is Tensor and other._aliases is not None:
                 other._current()  # a view that is taken again may come in another layout
             kind: Any = other._spec if type(other) is Tensor else type(other)
-            if _keeps_spec(op, self._spec, kind):
+            if keeps_spec(op, self._spec, kind):
                 update(self, op, other)
                 return self
         store(function.__name__, function(self, other), self)
@@ -70,7 +70,7 @@ def _in_place(function: Binary, op: Op | None) -> Binary:
 
 
 @lru_cache(maxsize=1024)
-def _keeps_spec(op: Op, target: Spec, other: Spec | type) -> bool:
+def keeps_spec(op: Op, target: Spec, other: Spec | type) -> bool:
     """Whether the result can simply take the target's place."""
     if not target.known or (isinstance(other, Spec) and not other.known):
         return False
@@ -83,12 +83,16 @@ def _keeps_spec(op: Op, target: Spec, other: Spec | type) -> bool:
 
 def store(name: str, result: Tensor, target: Tensor, *, broadcasts: bool = False) -> None:
     """Assign an op's result to `target`, by NumPy's rules for `out=`."""
+    check_storable(name, result, target, broadcasts)
+    target[...] = result
+
+
+def check_storable(name: str, result: Tensor, target: Tensor, broadcasts: bool = False) -> None:
     if not np.can_cast(result.dtype, target.dtype, "same_kind"):
         raise TypeError(f"{name} gives {result.dtype}, which cannot be stored in {target.dtype}")
     exact = not broadcasts and result._spec.known and target._spec.known
     if result.ndim > target.ndim or (exact and result.shape != target.shape):
         raise ValueError(f"{name} gives {result._spec}, which does not fit in {target._spec}")
-    target[...] = result
 
 
 def _unary(op: Op) -> Callable[[Tensor], Tensor]:

@@ -1,0 +1,245 @@
+"""`Variable`: a tensor whose value is replaced by writes, in the order that they were submitted.
+
+Its source is its latest version: a value, or the write that makes it. `Variable._read` is the only
+way out of it, and `Variable._write` the only way in.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import ops
+from .._ambient import ambient, defaults, quiet, strict_errstate
+from .._clients import current_client
+from .._failures import deliver
+from .._handle import Handle
+from .._node import LOCK, Node, resolve
+from .._op import Attrs, Op
+from .._spec import Array
+from .._submitting import submit
+from .._waiting import block, deadline_of, suspend
+from ._conversion import PACK, asarray
+from ._declare import composite
+from ._dispatch import Operand, apply, prepare
+from ._elementwise import ADD, SUBTRACT, as_operand
+from ._examples import Example, Sampler
+from ._operators import check_storable, keeps_spec
+from ._tensor import Tensor
+
+__all__ = ["Variable"]
+
+_IN_PLACE = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "pow": "pow",
+    "matmul": "matmul",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+}
+_PLAIN_OPS = {"add": ADD, "subtract": SUBTRACT}
+
+
+def _plain_write(old: Array, value: Array, *, how: str) -> Array:
+    new = value if how == "assign" else getattr(np, how)(old, value)
+    return np.array(np.broadcast_to(new, old.shape), old.dtype, order="C")
+
+
+def _write_example(draw: Sampler) -> Example:
+    old = draw.array(draw.shape(), draw.dtype("ifc"))
+    value = draw.array(draw.broadcastable(old.shape), old.dtype)
+    return [old, value], {"how": draw.choice(["assign", "add", "multiply"])}
+
+
+def _weak(old: Any, value: Any) -> tuple[Any, Any]:
+    return old, np.result_type(old, value() if isinstance(value, type) else value)
+
+
+@composite("write", reference=_plain_write, example=_write_example, promote=_weak)
+def WRITE(old: Tensor, value: Tensor, *, how: str) -> Tensor:
+    """`value`, or the function `how` of both operands, in the shape, dtype and layout of `old`."""
+    if how != "assign":
+        new = getattr(ops, how)(old, value)
+    else:
+        new = value if value.shape == old.shape else ops.broadcast_to(value, old.shape)
+    check_storable(how, new, old)
+    return apply(PACK, ops.astype(new, old.dtype, copy=False))
+
+
+class Write(Handle[Array]):
+    """The outcome of one write: the value that it left, or why it did not happen.
+
+    Unlike the variable, it never falls back on an earlier value.
+    """
+
+    __slots__ = ()
+
+    _present = staticmethod(Tensor._present)
+
+    def _current(self) -> Any:
+        return self._source
+
+    def result(self, timeout: float | None = None) -> Array:
+        if type(self._source) is Node:
+            block(self._source, deadline_of(timeout))
+        return self._outcome()
+
+    async def _await(self, source: Any) -> Array:
+        await suspend(source if type(source) is Node else None)
+        return self._outcome()
+
+    def _outcome(self) -> Array:
+        source = self._source
+        if type(source) is not Node:
+            return self._present(source)
+        if source.failure is None:
+            return self._present(source.value)
+        client = current_client()
+        with LOCK:
+            deliver(source.failure, client)
+        raise source.failure.to_raise()
+
+
+class Variable(Tensor):
+    """A tensor of fixed shape and dtype that can be written to, from any thread and executor.
+
+    Using it reads the value left by the writes submitted so far. A write that fails, is skipped or
+    is cancelled leaves the last good value.
+
+    Args:
+        trainable: Whether tapes watch it unasked. By default, if its dtype is real or complex.
+        name: For messages.
+    """
+
+    __slots__ = ("name", "trainable")
+
+    def __init__(
+        self,
+        initial_value: Operand,
+        /,
+        *,
+        dtype: DTypeLike | None = None,
+        trainable: bool | None = None,
+        name: str | None = None,
+    ) -> None:
+        value = asarray(initial_value, dtype=dtype)
+        if not value._spec.known:
+            value.result()
+        if trainable and value.dtype.kind not in "fc":
+            raise TypeError(f"a variable of {value.dtype} has no gradient, so cannot be trainable")
+        if isinstance(initial_value, Tensor):  # which may be borrowed, or in another layout
+            value = apply(PACK, value)
+        super().__init__(value._source, value._spec)
+        self.trainable = value.dtype.kind in "fc" if trainable is None else bool(trainable)
+        self.name = name
+
+    def _read(self) -> Tensor:
+        value = Tensor(resolve(self._source, math.inf), self._spec)
+        for interceptor in ambient.get().interceptors:
+            interceptor.read_variable(self, value)
+        return value
+
+    def _write(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Write:
+        """Make `op(latest version, *operands)` the next version. It must have the same spec."""
+        current, latest, write = ambient.get(), self._source, Write()
+        queue = current.queue or defaults.queue
+        call, sources, ready = prepare(op, (Tensor(latest, self._spec), *operands), attrs)
+        errstate = strict_errstate()
+        if ready and call.inline and queue.idle and errstate is None:
+            try:
+                write._source = quiet().run(call.run, *sources)
+            except Exception:
+                pass  # it fails again as a node, and then takes the way of every late error
+            else:
+                with LOCK:
+                    if self._source is latest:  # or else another write came first, so queue this
+                        self._source = write._source
+                        queue.inline += 1
+                        return write
+        sources[0] = latest = None  # queueing fills it in, and a hold would prevent overwriting
+        node = Node(queue, current_client(), current.work, tuple(sources), call.nbytes, call)
+        node.is_effect = node.is_update = True
+        node.variable, node.errstate, write._source = self, errstate, node
+        submit(node)
+        return write
+
+    def _combine(self, how: str, value: Any) -> Write:
+        op = _PLAIN_OPS.get(how)
+        if type(value) is Tensor and value._aliases is not None:
+            value._current()  # a view that is taken again may come in another layout
+        kind: Any = value._spec if type(value) is Tensor else type(value)
+        if op and keeps_spec(op, self._spec, kind):
+            return self._write(op, (value,), {})
+        return self._write(WRITE, (value,), {"how": how})
+
+    def _fitting(self, name: str, value: Operand) -> Any:
+        """`value` as an operand. Broadcasting all but a scalar would hide mistakes."""
+        operand = as_operand(value)
+        if type(operand) is Tensor and operand.shape not in (self._spec.shape, ()):
+            raise ValueError(f"{name}: a value of shape {operand.shape} does not fit {self._label}")
+        return operand
+
+    def assign(self, value: Operand, /) -> Handle[Array]:
+        """Replace the value by one of the same shape, or by a scalar. Gives the write's handle."""
+        return self._combine("assign", self._fitting("assign", value))
+
+    def assign_add(self, delta: Operand, /) -> Handle[Array]:
+        """Add to the value, in one step that no other write comes between."""
+        return self._combine("add", self._fitting("assign_add", delta))
+
+    def assign_sub(self, delta: Operand, /) -> Handle[Array]:
+        """Subtract from the value, in one step that no other write comes between."""
+        return self._combine("subtract", self._fitting("assign_sub", delta))
+
+    def _current(self) -> Any:
+        return self._read()._source
+
+    def __getitem__(self, key: Any, /) -> Tensor:
+        return self._read()[key]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._read())
+
+    # Without their setters, which would write to a copy.
+    real = property(lambda self: self._read().real)
+    imag = property(lambda self: self._read().imag)
+
+    def __copy__(self) -> "Variable":
+        return Variable(self, trainable=self.trainable, name=self.name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Variable":
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Variable, trainable=self.trainable, name=self.name), (self.result(),)
+
+    @property
+    def _label(self) -> str:
+        return f"variable {'' if self.name is None else repr(self.name) + ' '}of {self._spec}"
+
+    def __repr__(self) -> str:
+        text = repr(Tensor(self._source, self._spec))
+        text = text.replace("Tensor", "Variable", 1).replace("\n ", "\n   ")
+        return text if self.name is None else f"{text[:-1]}, name={self.name!r}{text[-1]}"
+
+
+def _in_place(how: str) -> Callable[[Variable, Operand], Variable]:
+    def method(self: Variable, other: Operand, /) -> Variable:
+        self._combine(how, as_operand(other))
+        return self
+
+    return method
+
+
+for _operator, _how in _IN_PLACE.items():
+    setattr(Variable, f"__i{_operator}__", _in_place(_how))
