@@ -51,8 +51,8 @@ def loop_library() -> str | None:
 
 
 def current_client() -> Client:
-    library = loop_library()
-    task = None if library is None else _current_task(library)
+    # Both libraries install these hooks while they run, and this is the cheapest thing to ask.
+    task = None if sys.get_asyncgen_hooks()[0] is None else _current_task()
     if task is not None:
         client = _task_clients.get(task)
         if client is None:
@@ -76,9 +76,10 @@ def _principal_of(task: Any) -> Client | None:
     return _principal.get(None) if is_wrapper else None
 
 
-def _current_task(library: str) -> Any:
+def _current_task() -> Any:
     """None in a loop's callback or signal handler."""
-    if library == "asyncio":
-        return sys.modules["asyncio"].current_task()
+    library = loop_library()
+    if library != "trio":
+        return library and sys.modules["asyncio"].current_task()
     lowlevel = sys.modules["trio"].lowlevel
     return lowlevel.current_task() if lowlevel.in_trio_task() else None

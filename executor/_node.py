@@ -3,6 +3,7 @@
 import itertools
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,20 @@ LOCK = threading.RLock()
 Under the GIL a lock for each executor would buy no parallelism, and with one lock whatever spans
 executors (dependencies, failures, cancelling, finding deadlocks, fork) needs no lock order.
 """
+
+
+def acquire_politely() -> None:
+    """Take LOCK on one of our own threads, where Ctrl-C cannot strike.
+
+    A thread that blocks on a lock gets it before it gets the GIL, so the thread that has the GIL
+    blocks next, and so on: with many executors, that made every node cost two context switches.
+    """
+    for pause in (1e-5, 1e-4, 1e-3):
+        if LOCK.acquire(False):
+            return
+        time.sleep(pause)
+    LOCK.acquire()
+
 
 now: Callable[[], int] = itertools.count(1).__next__
 """The logical clock that orders submits and deliveries."""

@@ -14,7 +14,7 @@ from ._ambient import Ambient, ambient, defaults
 from ._call import HAND_OFF_NS
 from ._clients import this_thread
 from ._failures import logger, overflow, record, report, skip
-from ._node import LOCK, Event, Node, resolve
+from ._node import LOCK, Event, Node, acquire_politely, resolve
 from ._queue import Queue, active
 from ._scheduler import Scheduler
 from ._workers import workers
@@ -82,15 +82,17 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
     token, had_core = object(), False
     try:
         while True:
-            with LOCK:
-                if queue.runner is not token:
-                    if queue.runner is not None:
-                        _pass_core_on()
-                        return
-                    queue.runner = token
-                    lingering.pop(queue, None)
-                batch, cost, listeners = _step(queue, until, patience, had_core)
-                if waiting_for_core:
+            if until is None:
+                acquire_politely()
+                try:
+                    batch, cost, listeners = _step(queue, token, None, patience, had_core)
+                finally:
+                    LOCK.release()
+            else:
+                with LOCK:
+                    batch, cost, listeners = _step(queue, token, until, patience, had_core)
+            if waiting_for_core and len(computing) < cpu.num_threads():
+                with LOCK:
                     _pass_core_on()
             if overflow:
                 report()
@@ -120,13 +122,18 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
 
 
 def _step(
-    queue: Queue, until: Event | None, patience: float, had_core: bool
+    queue: Queue, token: object, until: Event | None, patience: float, had_core: bool
 ) -> tuple[list[Node] | None, float, Node | None]:
     """Settle what has finished, in order, and start what comes next. Needs LOCK.
 
     Returns a batch and its cost, or a node whose callbacks must run. With neither, the caller is
-    the runner no more, and another is on its way if one is needed.
+    not the runner, and another is on its way if one is needed.
     """
+    if queue.runner is not token:
+        if queue.runner is not None:
+            return None, 0, None
+        queue.runner = token
+        lingering.pop(queue, None)
     nodes = queue.nodes
     while nodes:
         head = nodes[0]

@@ -102,6 +102,7 @@ async def suspend(event: Event | None) -> None:
     if event is None or event.done:
         await (module.lowlevel.checkpoint() if library == "trio" else module.sleep(0))
         return
+    wake: Callable[[], None]
     if library == "trio":
         flag = module.Event()
         wake = partial(_call_soon, module.lowlevel.current_trio_token().run_sync_soon, flag.set)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ._node import LOCK
+from ._node import LOCK, acquire_politely
 
 _IDLE_SECONDS = 1.0
 _MAX_IDLE = 4
@@ -68,7 +68,8 @@ class Workers:
     def _serve(self, worker: object) -> None:
         bored = False
         while True:
-            with LOCK:
+            acquire_politely()
+            try:
                 self._idle.discard(worker)
                 job = self.jobs.popitem(last=False) if self.jobs else None
                 if self.jobs:
@@ -77,6 +78,8 @@ class Workers:
                     if bored or len(self._idle) >= _MAX_IDLE:
                         return
                     self._idle.add(worker)
+            finally:
+                LOCK.release()
             bored = False
             if job is not None:
                 job[1](job[0])
