@@ -64,7 +64,7 @@ def test_a_wrong_result_is_refused_on_the_first_call_or_later(results):
         list(measure(Case("work", contenders, []), QUICK))
 
 
-@pytest.mark.parametrize("row", sorted(set(report.ROWS) - {"model", "memory"}))
+@pytest.mark.parametrize("row", sorted(set(report.ROWS) - {"every-op", "memory", "model"}))
 def test_a_row_runs_without_peers(row, monkeypatch):
     monkeypatch.setattr(libraries, "installed", lambda module: False)
     lines = report.run_row(row, QUICK)
@@ -75,6 +75,7 @@ def test_a_row_runs_without_peers(row, monkeypatch):
 @pytest.mark.parametrize(
     ("row", "match"),
     [
+        ("every-op", "elements"),  # not in this process, where other tests have registered ops
         pytest.param("memory", "Adam", marks=ON_LINUX),
         pytest.param("memory", "failure", marks=ON_LINUX),
         pytest.param("model", "of 1,", marks=[pytest.mark.real_model, pytest.mark.timeout(600)]),
