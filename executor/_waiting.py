@@ -67,7 +67,9 @@ def block(event: Event, deadline: float | None = None) -> None:
             if signal.acquire(timeout=min(max(left, 0), _SLICE_SECONDS)):
                 return
             with LOCK:
-                if left <= 0 and not event.done:
+                if event.done:
+                    return
+                if left <= 0:
                     head = f"; it is at {queue.nodes[0]}" if queue.nodes else ""
                     raise TimeoutError(f"timed out waiting on executor {queue.name!r}{head}")
                 _refuse_deadlock(event, inside, blocking=True)

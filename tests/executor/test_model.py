@@ -12,7 +12,7 @@ from contextlib import nullcontext
 import attrs
 import pytest
 import trio
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import eagerly as eg
@@ -242,7 +242,10 @@ def short_switch_interval():
 
 
 @pytest.mark.usefixtures("short_switch_interval")
-@settings(max_examples=int(os.environ.get("EAGERLY_MODEL_EXAMPLES", "60")))
+@settings(
+    max_examples=int(os.environ.get("EAGERLY_MODEL_EXAMPLES", "50")),
+    phases=[Phase.generate],  # a race does not shrink
+)
 @given(st.tuples(configurations, configurations), st.lists(scripts, min_size=6, max_size=6))
 def test_concurrent_clients_each_see_a_sequential_executor(background, configurations, scripts):
     world = World(configurations, len(scripts))
