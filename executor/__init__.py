@@ -23,6 +23,7 @@ from ._status import QueueFullError as QueueFullError
 from ._status import Status as Status
 from .cpu import set_num_threads as set_num_threads
 from .cpu import warm_up as warm_up
+from .gradients import *  # noqa: F403
 from .ops import *  # noqa: F403
 from .ops import __array_api_version__ as __array_api_version__
 from .ops import __array_namespace_info__ as __array_namespace_info__

@@ -146,6 +146,7 @@ def _overwrite_now(base: Tensor, op: Op, operands: Sequence[Any], settings: Attr
         quiet().run(op.overwrite, *sources, **settings)
     except Exception:
         return False  # it fails again as a node, and then takes the way of every late error
+    base._history = None
     queue.inline += 1
     return True
 

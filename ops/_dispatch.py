@@ -89,7 +89,7 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
             except Exception:
                 return apply(op, left, right)
             tensor._spec = call.output
-            tensor._aliases = None
+            tensor._aliases = tensor._history = None
             queue.inline += 1
             return tensor
         return _launch(current, call, (first, second), True)

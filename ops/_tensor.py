@@ -16,19 +16,26 @@ if TYPE_CHECKING:
     from ._dispatch import Operand
 
 
+class History(dict[Any, Any]):
+    """What each tape or accumulator has noted about one value, under its interceptor."""
+
+    __slots__ = ("__weakref__",)
+
+
 class Tensor(ArrayMethods, Protocols, Handle[Array]):
     """An array that may not have been computed yet. Its shape and dtype are known at once."""
 
-    __slots__ = ("_aliases", "_spec")
+    __slots__ = ("_aliases", "_history", "_spec")
 
     _spec: Spec
     _aliases: "Aliases | None"  # its base if it is a view, or else its views
+    _history: History | None  # belongs to the value, and goes wherever that does
 
     def __init__(self, source: Any, spec: Spec) -> None:
         """Not for users, who call `asarray`."""
         self._source = source
         self._spec = spec
-        self._aliases = None
+        self._aliases = self._history = None
 
     def _current(self) -> Any:
         source = self._source
@@ -52,6 +59,13 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
     def _become(self, other: "Tensor") -> None:
         """Take on another tensor's value, as assignment does."""
         self._source, self._spec = other._source, other._spec
+        self._history = other._history
+
+    def _snapshot(self) -> "Tensor":
+        """The present value under another name, which later writes to this one leave alone."""
+        twin = Tensor(self._source, self._spec)
+        twin._history = self._history
+        return twin
 
     @staticmethod
     def _present(value: Array) -> Array:

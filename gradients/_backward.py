@@ -1,0 +1,207 @@
+"""Reverse mode: the notes that a tape makes, and the backward pass over them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from .._op import Attrs, Op
+from .._spec import DType, Spec, spec_of
+from ..ops._dispatch import _scalar_array, apply_binary
+from ..ops._elementwise import ADD
+from ..ops._tensor import History, Tensor
+from ._primitives import fit, scale
+from ._recorder import Recorder
+from ._table import FIRST_OPERAND, Derivative, Rule
+
+
+class Record:
+    """One application of an op. With no parents, it stands for something watched."""
+
+    __slots__ = ("attrs", "derivative", "histories", "operands", "out", "parents")
+
+    def __init__(
+        self,
+        derivative: Derivative | None = None,
+        parents: Sequence["Record | None"] = (),
+        histories: Sequence[History] = (),
+        operands: Sequence[Any] = (),
+        attrs: Any = None,
+        out: Any = None,
+    ) -> None:
+        self.derivative = derivative  # None for one of several results, whose index is `attrs`
+        self.parents = parents
+        self.histories = histories  # of the parents, to keep them on the tape
+        self.operands = operands  # values where a rule needs them, and otherwise specs
+        self.attrs = attrs
+        self.out = out  # without its history, which would make a cycle
+
+
+class Tape(Recorder):
+    """The recorder behind a `GradientTape`. Its note on a value is a `Record`."""
+
+    def __init__(self, watches_variables: bool = False) -> None:
+        super().__init__()
+        self.watches_variables = watches_variables
+        self.variables: dict[Tensor, Record] = {}  # all reads of one share a record
+
+    def watch(self, tensor: Tensor) -> Record:
+        record: Record | None = self.note_on(tensor)
+        if record is None:
+            self.mark(tensor, record := Record())
+        return record
+
+    def read_variable(self, variable: Any, tensor: Tensor) -> None:
+        record = self.variables.get(variable)
+        if record is None:
+            if not (self.watches_variables and variable.trainable):
+                return
+            record = self.variables.setdefault(variable, Record())
+        self.annotate(tensor, record)
+
+    def record(
+        self,
+        derivative: Derivative,
+        op: Op | None,
+        operands: Sequence[Any],
+        notes: list[Any],
+        attrs: Attrs,
+        result: Any,
+    ) -> None:
+        tracked = tuple([note is not None for note in notes])
+        plan = derivative.plans.get(tracked) or derivative.plan(tracked)
+        saved, histories = [], []
+        for operand, keeps, is_tracked in zip(operands, plan.keeps, tracked):  # noqa: B905
+            if type(operand) is Tensor:
+                if is_tracked:
+                    histories.append(operand._history)
+                operand = operand._snapshot() if keeps or not operand._spec.known else operand._spec
+            saved.append(operand)
+        record = Record(derivative, notes, histories, saved, attrs)  # type: ignore[arg-type]
+        if type(result) is Tensor:
+            record.out = Tensor(result._source if plan.keeps_out else None, result._spec)
+            self.annotate(result, record)
+            return
+        whole = self.annotate(Tensor(None, result[0]._spec), record)
+        for index, part in enumerate(result):
+            if part._spec.dtype.kind in "fc":
+                self.annotate(part, Record(None, (record,), (whole,), (), index))
+        # Higher orders need the history of each, even of one that the user drops. That is a cycle.
+        record.out = tuple([part._snapshot() if plan.keeps_out else None for part in result])
+
+    def backward(
+        self, seeds: Sequence[tuple[Record, Tensor]], sources: Sequence[Record | None], keep: bool
+    ) -> dict[Record, Any]:
+        """The gradient of each source that the seeds lead to; None where it is zero.
+
+        Unless told to `keep` them, it frees each record as soon as it is done with it.
+        """
+        wanted = {source for source in sources if source is not None}
+        needed, steps = set(wanted), []
+        for reference in self.histories[:]:
+            history = reference()
+            record = None if history is None else history.get(self)
+            if record is not None and not needed.isdisjoint(record.parents):
+                needed.add(record)
+                steps.append((record, history))
+        if not keep:
+            self.release()
+            for record in needed:
+                record.histories = ()
+        gradients: dict[Record, Any] = {}
+        for record, seed in seeds:
+            _accumulate(gradients, record, seed)
+        while steps:
+            record, history = steps.pop()
+            if record in gradients:
+                g = gradients[record] if record in wanted else gradients.pop(record)
+                _propagate(record, history, g, needed, gradients)
+            if not keep:
+                record.operands = record.parents = ()
+                record.out = record.derivative = None
+        return gradients
+
+
+def _accumulate(gradients: dict[Record, Any], record: Record, g: Tensor | None) -> None:
+    earlier = gradients.get(record)
+    if earlier is None:
+        gradients[record] = g
+    elif g is not None:
+        gradients[record] = apply_binary(ADD, earlier, g)
+
+
+def _propagate(
+    record: Record, history: History | None, g: Any, needed: set[Record], gradients: dict[Any, Any]
+) -> None:
+    """Add the record's share to the gradient of each parent that is needed."""
+    derivative, parents, out = record.derivative, record.parents, record.out
+    wanted = [parent in needed for parent in parents]
+    shares: Sequence[Any] = [None] * len(parents)
+    if g is None:
+        pass
+    elif derivative is None:
+        if gradients.get(whole := parents[0]) is None:
+            gradients[whole] = [None] * len(whole.out)  # type: ignore[union-attr]
+        gradients[whole][record.attrs] = g
+        return
+    elif type(out) is tuple:
+        shares = pull_back(derivative, tuple(g), out, record.operands, wanted, record.attrs)
+    else:
+        if history:
+            out = out._snapshot()
+            out._history = history
+        shares = pull_back(derivative, g, out, record.operands, wanted, record.attrs)
+    for parent, is_wanted, share in zip(parents, wanted, shares):  # noqa: B905
+        if is_wanted:
+            _accumulate(gradients, parent, share)  # type: ignore[arg-type]
+
+
+def pull_back(
+    derivative: Derivative,
+    g: Any,
+    out: Any,
+    operands: Sequence[Any],
+    needed: list[bool],
+    attrs: Attrs,
+) -> list[Tensor | None]:
+    """The gradient of each operand that is needed, in its shape and dtype."""
+    known = [g, out, needed, None, *operands]
+    if derivative.pointwise:
+        unify(known, out._spec.dtype)
+    joint = None if derivative.together is None else derivative.together(known, attrs)
+    shares: list[Tensor | None] = [None] * len(needed)
+    for position, is_needed in enumerate(needed):
+        if not is_needed:
+            continue
+        if joint is not None:
+            share = joint[position] if position < len(joint) else None
+        elif (rule := derivative.rule_for(position)) is None:
+            continue
+        elif derivative.pointwise:
+            share = apply_pointwise(rule, known, attrs, adjoint=True)
+        else:
+            known[3] = position + 1 - len(derivative.rules)
+            share = rule(known, attrs)
+        if share is not None:
+            shares[position] = fit(share, operands[position])
+    return shares
+
+
+def unify(known: list[Any], dtype: DType) -> None:
+    """Make the operands of an elementwise op tensors of `dtype`, as its inner loop saw them."""
+    for at in range(FIRST_OPERAND, len(known)):
+        operand = known[at]
+        if type(operand) is Tensor:
+            if operand._spec.dtype != dtype and np.can_cast(operand.dtype, dtype, "same_kind"):
+                known[at] = ops.astype(operand, dtype)
+        elif type(operand) is not Spec:
+            spec = spec_of((), dtype)
+            known[at] = Tensor(_scalar_array(operand, spec), spec)
+
+
+def apply_pointwise(rule: Rule, known: list[Any], attrs: Attrs, *, adjoint: bool) -> Any:
+    result = rule(known, attrs)
+    if 0 in rule.values:  # it took `g`
+        return result
+    return scale(known[0], ops.conj(result) if adjoint and result.dtype.kind == "c" else result)

@@ -1,0 +1,144 @@
+"""The few ops that differentiation itself needs."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .. import ops
+from .._nest import replace
+from .._op import Kind
+from .._spec import Array, DType, Shape, Spec, spec_of
+from ..ops._conversion import PACK
+from ..ops._declare import CHEAP, broadcast_shape, composite, declare, view
+from ..ops._dispatch import apply, apply_binary
+from ..ops._examples import Example, Sampler
+from ..ops._tensor import Tensor
+from ._table import differentiable
+
+Like: TypeAlias = Spec | Tensor
+"""Stands for a value's shape and dtype. It is the tensor itself if its lengths depend on data."""
+
+
+def _one_array(draw: Sampler) -> Example:
+    return [draw.array(draw.shape(), draw.dtype("fc"))], {}
+
+
+def _two_arrays(draw: Sampler) -> Example:
+    shape, dtype = draw.shape(), draw.dtype("fc")
+    return [draw.array(shape, dtype), draw.array(draw.broadcastable(shape), dtype)], {}
+
+
+IDENTITY = view("identity", lambda x: x[...], example=_one_array)
+STOP_GRADIENT = view("stop_gradient", lambda x: x[...], example=_one_array)
+differentiable(IDENTITY, "x", x=lambda g: g, linear="jointly")
+
+
+def stop_gradient(x: Any, /) -> Any:
+    """The same values, as constants to every tape and accumulator. `x` may be nested."""
+    if isinstance(x, list | tuple | dict):
+        return replace(x, Tensor, stop_gradient)
+    return apply(STOP_GRADIENT, x)
+
+
+def _scale_one(a: Any, b: Any) -> Any:
+    product = a * b
+    return np.float32(0) if (product != product) & ((a == 0) | (b == 0)) else product
+
+
+def _scale_all(a: Array, b: Array) -> Any:
+    product = np.multiply(a, b, out=...)
+    if not product.size:
+        return product
+    peak = product.item(product.argmax())  # the cheapest way to find a NaN
+    if peak != peak:
+        product[np.isnan(product) & ((a == 0) | (b == 0))] = 0
+    return product
+
+
+def _scale_rule(a: Spec, b: Spec) -> tuple[Shape, DType]:
+    if a.dtype != b.dtype or a.dtype.kind not in "fc":
+        raise TypeError(f"scale is not defined for {a.dtype} and {b.dtype}")
+    return broadcast_shape("scale", a, b), a.dtype
+
+
+SCALE = declare(
+    "scale",
+    Kind.ELEMENTWISE,
+    rule=_scale_rule,
+    formula=_scale_one,
+    reference=_scale_all,
+    cost=2 * CHEAP,
+    example=_two_arrays,
+)
+
+
+def scale(g: Tensor, factor: Tensor) -> Tensor:
+    """`g * factor`, except that zero times anything is zero, so a branch not taken adds nothing."""
+    if g._spec.dtype != factor._spec.dtype:
+        dtype = np.result_type(g.dtype, factor.dtype)
+        g, factor = ops.astype(g, dtype, copy=False), ops.astype(factor, dtype, copy=False)
+    return apply_binary(SCALE, g, factor)
+
+
+def _plain_after(value: Array, other: Array) -> Any:
+    return np.where(True, value, other)
+
+
+@composite("after", reference=_plain_after, example=_two_arrays)
+def AFTER(value: Tensor, other: Tensor) -> Tensor:
+    """`value`, broadcast against `other`, which it depends on: if that fails, so does this."""
+    return ops.where(True, value, other)
+
+
+differentiable(AFTER, "value, other", value=lambda g: g)
+
+
+def _fit_known(g: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    if g._spec.dtype.kind == "c" and dtype.kind != "c":
+        g = ops.real(g)
+    have = g._spec.shape
+    if have != shape:
+        if extra := tuple(range(len(have) - len(shape))):
+            g = ops.sum(g, axis=extra)
+            have = g._spec.shape
+        lengths = zip(have, shape[len(shape) - len(have) :], strict=True)
+        if stretched := tuple([at for at, (n, want) in enumerate(lengths) if want == 1 != n]):
+            g = ops.sum(g, axis=stretched, keepdims=True)
+    if g._spec.dtype != dtype:
+        g = ops.astype(g, dtype)
+    return g if g._spec.shape == shape else ops.broadcast_to(g, shape)
+
+
+def _plain_fit(g: Array, like: Array) -> Any:
+    shape = (1,) * (g.ndim - like.ndim) + like.shape
+    return g.sum(tuple(at for at, n in enumerate(shape) if n == 1)).reshape(like.shape)
+
+
+@composite("fit", reference=_plain_fit, example=_two_arrays)
+def FIT(g: Tensor, like: Tensor) -> Tensor:
+    """For lengths that depend on data: a composite is traced only once they are known."""
+    return apply(PACK, _fit_known(g, like.shape, like.dtype))
+
+
+differentiable(FIT, "gradient, like", gradient=lambda g: g)
+
+
+def fit(g: Tensor, like: Like) -> Tensor:
+    """`g`, summed, broadcast and cast to the shape and dtype of `like`. It never waits."""
+    have, want = g._spec, like if type(like) is Spec else like._spec  # type: ignore[union-attr]
+    if have.known and want.known:
+        if have is want or (have.shape == want.shape and have.dtype == want.dtype):
+            return g
+        return _fit_known(g, want.shape, want.dtype)
+    model = ops.broadcast_to(ops.zeros((), dtype=want.dtype), want.shape) if want.known else like
+    result = apply(FIT, g, model)  # type: ignore[arg-type]
+    if want.known:
+        result._spec = spec_of(want.shape, want.dtype)
+    return result
+
+
+def zeros_as(like: Like) -> Tensor:
+    """Zeros of the shape and dtype of `like`. Unlike `like.shape`, it never waits."""
+    if isinstance(like, Tensor):
+        return ops.zeros_like(like)
+    return ops.zeros(like.shape, dtype=like.dtype)

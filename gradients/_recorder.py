@@ -1,0 +1,121 @@
+"""What tapes and accumulators share: following values from op to op.
+
+A tensor is a name that assignment can point elsewhere, so what is followed is its `History`, which
+goes with the value. Each recorder keeps its note on a value there, and refers to the history only
+weakly: a note lasts while some tensor or later note needs it, and no longer than its recorder.
+"""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from .._ambient import ambient, enter, leave
+from .._op import Attrs, Kind, Op
+from ..ops._dispatch import apply, apply_binary, constant, prepare
+from ..ops._tensor import History, Tensor
+from ._primitives import STOP_GRADIENT
+from ._replay import replay
+from ._table import Derivative, describe, table
+
+_lock = threading.Lock()  # guards giving a shared tensor its history, and pruning
+_MIN_PRUNE_AT = 256
+
+
+class Recorder:
+    """An interceptor that differentiates. Any thread may run it."""
+
+    def __init__(self) -> None:
+        self.histories: list[weakref.ref[History]] = []  # in the order of their values
+        self._prune_at = _MIN_PRUNE_AT
+
+    def start(self) -> None:
+        interceptors = ambient.get().interceptors
+        if self in interceptors:
+            raise RuntimeError("this tape or accumulator is already recording here")
+        enter(interceptors=(*interceptors, self))
+
+    stop = staticmethod(leave)
+
+    def note_on(self, tensor: Tensor) -> Any:
+        history = tensor._history
+        return None if history is None else history.get(self)
+
+    def mark(self, tensor: Tensor, note: Any) -> History:
+        """`annotate` a tensor that other threads may be marking too."""
+        with _lock:
+            if tensor._history is None:
+                tensor._history = History()
+        return self.annotate(tensor, note)
+
+    def annotate(self, tensor: Tensor, note: Any) -> History:
+        history = tensor._history
+        if history is None:
+            history = tensor._history = History()
+        history[self] = note
+        self.histories.append(weakref.ref(history))
+        if len(self.histories) > self._prune_at:
+            with _lock:
+                count = len(self.histories)  # another thread may append meanwhile
+                self.histories[:count] = [each for each in self.histories[:count] if each()]
+            self._prune_at = _MIN_PRUNE_AT + 2 * len(self.histories)
+        return history
+
+    def release(self) -> None:
+        """Take back every note."""
+        references, self.histories = self.histories, []
+        for reference in references:
+            if history := reference():
+                history.pop(self, None)
+
+    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+        notes, tracked = [], False
+        for operand in operands:
+            history = operand._history if type(operand) is Tensor else None
+            note = None if history is None else history.get(self)
+            if note is not None:
+                tracked = True
+            notes.append(note)
+        derivative = table.get(op)
+        if tracked and derivative is None and op.kind is Kind.COMPOSITE:
+            call, sources, _ = prepare(op, operands, attrs)
+            if call.body is not None:
+                pairs = zip(operands, sources, strict=True)
+                tensors = [x if type(x) is Tensor else constant(source) for x, source in pairs]
+                return replay(call.body, tensors, self.intercept)
+        if len(operands) == 2 and not attrs and op.ufunc is not None:
+            result = apply_binary(op, *operands)
+        else:
+            result = apply(op, *operands, **attrs)
+        if not tracked or op is STOP_GRADIENT:
+            return result
+        if type(result) is tuple or result._spec.dtype.kind in "fc":
+            self.record(derivative or _stand_in(op), op, operands, notes, attrs, result)
+        return result
+
+    def record(
+        self,
+        derivative: Derivative,
+        op: Op | None,
+        operands: Sequence[Any],
+        notes: list[Any],
+        attrs: Attrs,
+        result: Any,
+    ) -> None:
+        """Annotate `result`, a tensor or a tuple of them, given the notes on the operands."""
+        raise NotImplementedError
+
+    def read_variable(self, variable: Tensor, tensor: Tensor) -> None:
+        raise NotImplementedError
+
+
+def _stand_in(op: Op) -> Derivative:
+    """For an op with no rule, which is no mistake until its gradient is asked for."""
+
+    def missing() -> None:
+        remedy = "give it one with `define_gradient`, or " if op.user_code else ""
+        raise NotImplementedError(
+            f"{op.name} has no gradient rule; {remedy}pass its operands through `stop_gradient`"
+        )
+
+    return describe("*operands", together=missing)

@@ -1,0 +1,237 @@
+"""`GradientTape`: reverse mode, as users see it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from .. import ops
+from .._ambient import ambient, enter, leave
+from .._spec import spec_of
+from ..ops._dispatch import apply, constant
+from ..ops._tensor import Tensor
+from ._backward import Record, Tape
+from ._primitives import AFTER, fit, zeros_as
+from ._trees import leaves, leaves_as, paths, rebuild
+
+Unconnected: TypeAlias = Literal["error", "zeros", "none"]
+
+
+class GradientTape:
+    """Records the ops applied to watched values inside its `with` block, to differentiate them.
+
+    Neither recording nor differentiating waits for a value.
+
+    Args:
+        persistent: Allows more than one call of `gradient` or `jacobian`. What was recorded is then
+            kept until the tape is dropped.
+        watch_accessed_variables: Whether each trainable variable that is read is watched.
+    """
+
+    def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
+        self._tape = Tape(watch_accessed_variables)
+        self._persistent = persistent
+        self._used_up = False
+        self._watched: dict[Tensor, tuple[Record, Tensor]] = {}  # with the value that each had
+
+    def __del__(self) -> None:
+        if hasattr(self, "_tape"):
+            self._tape.release()
+
+    def __enter__(self) -> Self:
+        self._check_usable()
+        self._tape.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._tape.stop()
+
+    def _check_usable(self) -> None:
+        if self._used_up:
+            raise RuntimeError(
+                "this tape is used up, since it has given a gradient; make it with "
+                "`persistent=True` to ask for several"
+            )
+
+    def watch(self, tensors: Any, /) -> None:
+        """Follow a tensor's present value, or a variable; or each of a nest of them."""
+        self._check_usable()
+        for tensor in leaves(tensors):
+            check_differentiable(tensor, "what a tape watches")
+            if type(tensor) is Tensor:
+                tensor._current()
+                self._watched[tensor] = self._tape.watch(tensor), tensor._snapshot()
+            else:
+                self._tape.variables.setdefault(tensor, Record())
+
+    def watched_variables(self) -> tuple[Tensor, ...]:
+        """The variables that are watched, in the order that they came to be."""
+        return tuple(self._tape.variables)
+
+    @contextmanager
+    def stop_recording(self) -> Iterator[None]:
+        """Inside this block, the caller's ops give constants, as far as this tape knows."""
+        interceptors = ambient.get().interceptors
+        enter(interceptors=tuple([each for each in interceptors if each is not self._tape]))
+        try:
+            yield
+        finally:
+            leave()
+
+    def reset(self) -> None:
+        """Forget all that was recorded and watched."""
+        self._tape.release()
+        self._tape.variables.clear()
+        self._watched.clear()
+        self._used_up = False
+
+    def gradient(
+        self,
+        targets: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        *,
+        unconnected: Unconnected = "error",
+    ) -> Any:
+        """The gradient of the sum of `targets`, for each of `sources` and nested as they are.
+
+        Args:
+            targets: A tensor, or lists, tuples and dicts of them.
+            sources: Likewise: watched tensors, variables, or results recorded on the way. A watched
+                tensor stands for the value that it had then, whatever was assigned to it later.
+            output_gradients: Weights for the elements of the targets, nested as those are. None
+                stands for ones.
+            unconnected: What to give for a source that no target depends on.
+        """
+        ends = self._targets(targets)
+        weights = [None] * len(ends)
+        if output_gradients is not None:
+            weights = leaves_as(targets, output_gradients, "output_gradients")
+        starts = self._sources(sources, unconnected)
+        seeds = list(map(_seed, ends, weights))
+        found = self._gradients(ends, seeds, starts, sources, unconnected, self._persistent)
+        return rebuild(sources, found)
+
+    def jacobian(self, target: Tensor, sources: Any, *, unconnected: Unconnected = "error") -> Any:
+        """For each source, the gradient of each element of `target`: `target.shape + source.shape`.
+
+        It takes one backward pass for each element.
+        """
+        check_differentiable(target, "the target of a Jacobian")
+        ends, starts = self._targets(target), self._sources(sources, unconnected)
+        shape, size = target.shape, target.size
+        rows = []
+        with nullcontext() if self._persistent else self.stop_recording():
+            for element in range(count := max(size, 1)):
+                weight = constant(np.eye(1, size, element, target.dtype).reshape(shape))
+                keep = self._persistent or element < count - 1
+                seeds = [_seed(ends[0], weight)]
+                rows.append(self._gradients(ends, seeds, starts, sources, unconnected, keep))
+        jacobians = [
+            None if each[0] is None else ops.stack(each)[:size].reshape(shape + each[0].shape)
+            for each in zip(*rows, strict=True)
+        ]
+        return rebuild(sources, [each if each is None else each._snapshot() for each in jacobians])
+
+    def _targets(self, targets: Any) -> list[Tensor]:
+        self._check_usable()
+        ends = []
+        for target in leaves(targets):
+            check_differentiable(target, "a target")
+            end = ops.asarray(target)
+            if type(target) is not Tensor:
+                self._tape.read_variable(target, end)
+            end._current()
+            ends.append(end)
+        return ends
+
+    def _sources(self, sources: Any, unconnected: str) -> list[tuple[Record | None, Tensor]]:
+        if unconnected not in ("error", "zeros", "none"):
+            raise ValueError(f"unconnected must be 'error', 'zeros' or 'none', not {unconnected!r}")
+        starts: list[tuple[Record | None, Tensor]] = []
+        for source in leaves(sources):
+            check_differentiable(source, "a source")
+            if type(source) is not Tensor:
+                starts.append((self._tape.variables.get(source), source))
+            elif source in self._watched:
+                starts.append(self._watched[source])
+            else:
+                source._current()
+                starts.append((self._tape.note_on(source), source))
+        return starts
+
+    def _gradients(
+        self,
+        ends: Sequence[Tensor],
+        seeds: Sequence[Tensor],
+        starts: Sequence[tuple[Record | None, Tensor]],
+        sources: Any,
+        unconnected: str,
+        keep: bool,
+    ) -> list[Any]:
+        pairs = zip(map(self._tape.note_on, ends), seeds, strict=True)
+        recorded = [(record, seed) for record, seed in pairs if record is not None]
+        if not keep:
+            self._used_up, self._watched = True, {}
+        found = self._tape.backward(recorded, [record for record, _ in starts], keep)
+        results: list[Any] = []
+        for record, source in starts:
+            gradient = found.get(record)  # type: ignore[arg-type]
+            if gradient is not None:
+                results.append(gradient._snapshot())  # two sources may share a gradient
+            elif record in found or unconnected == "zeros":
+                results.append(zeros_after(source, seeds))
+            elif unconnected == "none":
+                results.append(None)
+            else:
+                raise ValueError(_unconnected(paths(sources, "sources")[len(results)], source))
+        return results
+
+
+def check_differentiable(tensor: Any, role: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{role} must be a tensor or a variable, not {type(tensor).__name__}")
+    if tensor._spec.dtype.kind not in "fc":
+        raise TypeError(f"{role} must be real or complex, not {tensor._spec}; cast it first")
+
+
+def as_direction(given: Any, model: Tensor, role: str) -> Tensor:
+    """A user's gradient or tangent for `model`, which must have its shape."""
+    direction = ops.asarray(given)
+    have, want = direction._spec, model._spec
+    if have.ndim != want.ndim or (have.known and want.known and have.shape != want.shape):
+        raise ValueError(f"{role} has shape {have.shape}, but shape {want.shape} is needed")
+    if have.dtype.kind == "c" and want.dtype.kind != "c":
+        raise TypeError(f"{role} is {have.dtype}, but belongs to a value of {want.dtype}")
+    direction._current()
+    return fit(direction._snapshot(), want if want.known else model)
+
+
+def _seed(target: Tensor, weight: Any) -> Tensor:
+    """The gradient that a backward pass starts from."""
+    settled = type(target._source) is np.ndarray and not ambient.get().interceptors
+    if weight is not None:
+        seed = as_direction(weight, target, "an output gradient")
+    else:
+        seed = constant(np.ones(target._source.shape if settled else (), target._spec.dtype))
+    # A target that fails must fail its gradients, and outer tapes must find them connected to it.
+    return seed if settled else apply(AFTER, seed, target)
+
+
+def zeros_after(model: Tensor, causes: Sequence[Tensor]) -> Tensor:
+    """Zeros like `model` that, as any gradient does, depend on what was differentiated."""
+    zeros = zeros_as(model._spec if model._spec.known else model)
+    for cause in causes:
+        zeros = apply(AFTER, zeros, fit(ops.sum(cause), spec_of((), zeros.dtype)))
+    return zeros
+
+
+def _unconnected(path: str, source: Tensor) -> str:
+    name = getattr(source, "name", None)
+    return (
+        f"no target depends on {path} ({f'{name!r}, ' if name else ''}{source._spec}). The usual "
+        "causes: it was not watched, or is a variable that is not trainable; the ops ran outside "
+        "the tape's block; or the way leads through NumPy, `submit`, integers, a write to a "
+        'variable or `stop_gradient`. If that is meant, pass unconnected="zeros" or "none"'
+    )
