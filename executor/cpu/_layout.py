@@ -68,11 +68,10 @@ SCRATCH_BYTES = 2**22 - 2**16  # from 4 MiB on, NumPy would ask for huge pages
     TAKEN,
     ROUND,  # odd while a stage is on offer
     INSIDE,
-    NEXT_BLOCK,
     FAILED,
     SHARED_STAGE,
     SHARED_BINDINGS,
-    INVITED,
+    SEATED,  # how many threads the stage is divided among
     DISMISSED,
     ACQUIRE,  # the addresses of CPython's lock functions, which need no GIL
     RELEASE,
@@ -81,8 +80,9 @@ SCRATCH_BYTES = 2**22 - 2**16  # from 4 MiB on, NumPy would ask for huge pages
     BLAS_COUNT,
     VISIT,  # and of the function that we give it
     BOARD,
-) = range(16)
-ASLEEP, ALARM, WORKSPACE, OWN_BOARD, SEAT = range(5)  # seat 0 is the leader's
+) = range(15)
+ASLEEP, ALARM, WORKSPACE, OWN_BOARD, NEXT_BLOCK = range(5)
+SEAT = 16  # words, so that seats share no cache line; seat 0 is the leader's
 
 # What running a table returns.
 DONE, GAVE_UP, MISMATCH = range(3)

@@ -200,15 +200,17 @@ class _Sweep:
         nbytes = sum(self.group.spec(slot).nbytes for slot in self._bindings)
         prefetch = nbytes > _PREFETCH_BYTES and len(calls) >= _PREFETCH_CALLS
         size = _BLOCK_BYTES // self._widest // (2 if prefetch else 1)
+        if len(calls) == 1:  # nothing passes through the cache, so only the calls' overhead counts
+            size *= 8
         folds = [call for call in calls if call.op.kind is Kind.REDUCTION]
         if self._depth:
             # Wide strips stream best; there are two or more so that they can be shared.
             across = columns if rows > 1 or columns < 256 else -(-columns // 2)
             return Grid(
-                outer, rows, columns, max(size // (columns * self._depth), 1), min(across, 4 * size)
+                outer, rows, columns, max(size // (columns * self._depth), 1), min(across, size)
             )
-        if folds and rows == 1 and columns > 2 * size and not self._by_rows:
-            halvings = ((columns - 1) // (2 * size)).bit_length()
+        if folds and rows == 1 and columns > size and not self._by_rows:
+            halvings = ((columns - 1) // size).bit_length()
             return Grid((), 2**halvings, columns, 1, (columns >> halvings) + 16, halvings)
         across = columns if folds else min(columns, size)
         ports = [value.port for value in self._values.values()]

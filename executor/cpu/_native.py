@@ -26,7 +26,7 @@ _ALIGNED, _WRITEABLE = 0x100, 0x400
 
 _SPINS = 20_000  # about 10 us
 _IDLE_MICROSECONDS = 1_000_000
-_CHUNKS = 64  # how many bites a shared stage is taken in
+_BITES = 32  # in how many a thread takes its share of a stage
 
 _WORD = ir.IntType(64)
 _INT = numba.int64
@@ -231,16 +231,21 @@ def _run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int
 
 @_compiled(1)
 def _take_bites(seat: int) -> int:
+    """Run this seat's share of the blocks, which its caches may still hold; then help the others."""
     board, workspace = _word(seat, at.OWN_BOARD), _word(seat, at.WORKSPACE)
     stage, bindings = _word(board, at.SHARED_STAGE), _word(board, at.SHARED_BINDINGS)
-    blocks = _word(stage, at.BLOCKS)
-    bite = blocks // _CHUNKS + 1
-    while True:
-        first = _add(board + 8 * at.NEXT_BLOCK, bite)
-        if first >= blocks:
-            return 0
-        if _run_blocks(stage, bindings, workspace, first, min(first + bite, blocks)):
-            _swap(board + 8 * at.FAILED, 1)
+    blocks, seated = _word(stage, at.BLOCKS), _word(board, at.SEATED)
+    seats, bite = board + 8 * at.BOARD, blocks // (_BITES * seated) + 1
+    for turn in range(seated):
+        owner = ((seat - seats) // (8 * at.SEAT) + turn) % seated
+        start, stop = blocks * owner // seated, blocks * (owner + 1) // seated
+        while True:
+            first = start + _add(seats + 8 * (at.SEAT * owner + at.NEXT_BLOCK), bite)
+            if first >= stop:
+                break
+            if _run_blocks(stage, bindings, workspace, first, min(first + bite, stop)):
+                _swap(board + 8 * at.FAILED, 1)
+    return 0
 
 
 def _visit(seat: int) -> int:
@@ -262,7 +267,6 @@ def rouse(board: int, members: int) -> int:
 @_compiled(2)
 def _lead_crew(board: int, members: int) -> int:
     """Work with whichever members turn up in time. Nobody waits for one that is late."""
-    _store(board + 8 * at.INVITED, members)
     _add(board + 8 * at.ROUND, 1)
     rouse(board, members)
     _take_bites(board + 8 * at.BOARD)
@@ -281,7 +285,9 @@ def _share(board: int, members: int, stage: int, bindings: int, workspace: int) 
     _store(seats + 8 * at.WORKSPACE, workspace)
     _store(board + 8 * at.SHARED_STAGE, stage)
     _store(board + 8 * at.SHARED_BINDINGS, bindings)
-    _store(board + 8 * at.NEXT_BLOCK, 0)
+    _store(board + 8 * at.SEATED, members + 1)
+    for member in range(members + 1):
+        _store(seats + 8 * (at.SEAT * member + at.NEXT_BLOCK), 0)
     _store(board + 8 * at.FAILED, 0)
     threads = 0
     if _word(stage, at.SHARING) == at.BLAS_THREADS and _word(board, at.BLAS_RUN):
@@ -318,7 +324,7 @@ def serve(board: int, member: int) -> int:
         # Entering before looking means that a leader who saw nobody inside has closed the round.
         _add(board + 8 * at.INSIDE, 1)
         served = _peek(board + 8 * at.ROUND)
-        if served & 1 and member <= _word(board, at.INVITED):
+        if served & 1 and member < _word(board, at.SEATED):
             _take_bites(seat)
         _add(board + 8 * at.INSIDE, -1)
         served += served & 1
