@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._call import HAND_OFF_NS, Call
+from .._call import Call
 from .._program import Program
 from . import _memory
 from ._loops import compiling, numpy_loop
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # NumPy keeps the GIL for arrays up to this size, so nothing is gained by planning for them.
 _TINY = 500
+_ALONE_NS = 200_000  # below this, splitting one op saves less than running a plan costs
 
 _loaded: "Engine | None" = None
 _tried = False  # to load the engine
@@ -58,7 +59,7 @@ def run_call(call: Call, inputs: Sequence[Any], threads: int) -> tuple[Any, int]
     if call.body is not None and (engine := _ready()):
         outputs, covered = engine.run(call.body.program, (*inputs, *call.body.constants), threads)
         return call.body.pack(outputs), min(covered, 1)
-    if call.batchable and call.cost > 2 * HAND_OFF_NS and (engine := _ready()):
+    if call.batchable and call.cost > _ALONE_NS and (engine := _ready()):
         slots = tuple(range(-1, -1 - len(inputs), -1))
         (output,), covered = engine.run(
             Program(call.inputs, ((call, slots),), (0,)), inputs, threads

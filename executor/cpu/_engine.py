@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .._call import Call
 from .._program import Program
 from .._spec import spec_like
 from . import _layout as at
-from . import _memory
 from ._crew import Crew
 from ._loops import numpy_loop
-from ._planning import Segment, plan
+from ._memory import allocate
+from ._planning import plan
 from ._table import Grid, Instruction, Operand, Port, Stage, Table
 
 
@@ -23,35 +22,32 @@ class Engine:
     def run(self, program: Program, inputs: Sequence[Any], threads: int) -> tuple[list[Any], int]:
         """The outputs, and how many instructions ran without the GIL."""
         prepared = plan(program)
-        values, covered = prepared.program.slots((*inputs, *prepared.constants)), prepared.covered
+        program, covered = prepared.program, prepared.covered
+        values = program.slots((*inputs, *prepared.constants))
         for step in prepared.steps:
-            operands = [values[slot] for slot in step.operands]
-            if type(step.work) is Call:
-                results = [step.work.run(*operands)]
-            else:
-                assert type(step.work) is Segment
-                results = self._run_segment(step.work, operands, threads)
-                if not results:
-                    results, covered = step.work.program.interpret(operands), 0
-            for slot, result in zip(step.results, results, strict=True):
-                values[slot] = result
+            calls = step.members
+            if step.table is not None:
+                arrays = [values[slot] for slot in step.reads]
+                for slot, spec in step.writes:
+                    values[slot] = array = allocate(spec)
+                    arrays.append(array)
+                if step.arena is not None:
+                    arrays.append(allocate(step.arena))
+                calls = step.views
+                if not self.crew.run(step.table, tuple(arrays), threads):
+                    # It met values that only NumPy can get right.
+                    part, feeds = program.extract(step.members, step.results)
+                    results = part.interpret([values[slot] for slot in feeds])
+                    for slot, result in zip(step.results, results, strict=True):
+                        values[slot] = result
+                    calls, covered = (), 0
+                del arrays
+            for slot in calls:
+                call, operands = program.instructions[slot]
+                values[slot] = call.run(*[values[operand] for operand in operands])
             for slot in step.dead:
                 values[slot] = None
-        return [values[slot] for slot in prepared.program.outputs], covered
-
-    def _run_segment(self, segment: Segment, inputs: Sequence[Any], threads: int) -> list[Any]:
-        """The outputs; or none, if the table met values that only NumPy can get right."""
-        values = segment.program.slots(inputs)
-        arrays = [values[slot] for slot in segment.reads]
-        for slot, spec in segment.writes:
-            values[slot] = array = _memory.allocate(spec)
-            arrays.append(array)
-        if not self.crew.run(segment.table, (*arrays, _memory.allocate(segment.arena)), threads):
-            return []
-        for slot in segment.views:
-            call, (base,) = segment.program.instructions[slot]
-            values[slot] = call.run(values[base])
-        return [values[slot] for slot in segment.program.outputs]
+        return [values[slot] for slot in program.outputs], covered
 
     def check(self) -> None:
         """Raise unless NumPy's loops and arrays work as the engine assumes."""

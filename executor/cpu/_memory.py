@@ -15,36 +15,40 @@ _lock = threading.Lock()  # guards `_buffers`
 # In use or not, oldest first. Every array over a buffer holds it as `base`, however it was taken,
 # so a buffer that only this list refers to is one that no user can see.
 _buffers: list[Array] = []
+_starts: dict[int, int] = {}  # by id, how far in the first aligned byte is
 
 
 def allocate(spec: Spec) -> Array:
     """An uninitialised array laid out as `spec`, which must be dense."""
-    if not _MIN_BYTES <= spec.nbytes <= _MAX_BYTES:
+    nbytes = spec.nbytes + 64
+    if not _MIN_BYTES <= nbytes <= _MAX_BYTES:
         return spec.empty()
-    buffer = _take(spec.nbytes + 64)
-    start = -buffer.__array_interface__["data"][0] % 64
-    return np.ndarray(
-        spec.shape, spec.dtype, buffer, start, None if spec.contiguous else spec.strides
-    )
-
-
-def _take(nbytes: int) -> Array:
     with _lock:
-        free = [index for index, count in enumerate(count_references(_buffers)) if not count]
-        for index in reversed(free):
-            if nbytes <= _buffers[index].size <= nbytes * 1.25:
-                _buffers.append(_buffers.pop(index))
-                return _buffers[-1]
-        # The dead ones are of no use to this work, and would only raise its peak.
-        freed = 0
-        for index in reversed(free):
-            if freed < nbytes:
-                freed += _buffers.pop(index).size
-        buffer = np.empty(nbytes, np.uint8)
-        _buffers.append(buffer)
-        while len(_buffers) > _MAX_BUFFERS or sum(each.size for each in _buffers) > _MAX_BYTES:
-            del _buffers[0]
-        return buffer
+        counts = count_references(_buffers)
+        for index in reversed(range(len(counts))):
+            if not counts[index] and nbytes <= _buffers[index].size <= nbytes * 1.25:
+                buffer = _buffers.pop(index)
+                _buffers.append(buffer)
+                break
+        else:
+            buffer = _add(nbytes, [index for index, count in enumerate(counts) if not count])
+        start = _starts.get(id(buffer), 0)
+    strides = None if spec.contiguous else spec.strides
+    return np.ndarray(spec.shape, spec.dtype, buffer, start, strides)
+
+
+def _add(nbytes: int, dead: list[int]) -> Array:
+    freed = 0  # the dead ones are of no use to this work, and would only raise its peak
+    for index in reversed(dead):
+        if freed < nbytes:
+            freed += _buffers.pop(index).size
+    buffer = np.empty(nbytes, np.uint8)
+    _buffers.append(buffer)
+    while len(_buffers) > _MAX_BUFFERS or sum(each.size for each in _buffers) > _MAX_BYTES:
+        del _buffers[0]
+    _starts.clear()
+    _starts.update((id(each), -each.ctypes.data % 64) for each in _buffers)
+    return buffer
 
 
 def release() -> None:

@@ -9,7 +9,7 @@ from itertools import groupby
 import attrs
 import numpy as np
 
-from .._call import Call, view_offset
+from .._call import view_offset
 from .._fusion import fuse
 from .._matmul import split_product
 from .._op import Kind
@@ -21,23 +21,20 @@ from ._table import Binding, Table
 
 
 @attrs.frozen
-class Segment:
-    """A program that one table computes. Its buffers are `reads`, then `writes`, then an arena."""
-
-    program: Program
-    table: Table
-    reads: Sequence[int]  # input slots
-    writes: Sequence[tuple[int, Spec]]  # slots that get arrays of their own
-    arena: Spec  # holds the values that pass between stages and no further
-    views: Sequence[int]  # instructions that are run afterwards, to make the outputs
-
-
-@attrs.frozen
 class Step:
-    work: Segment | Call
-    operands: Sequence[int]
-    results: Sequence[int]
-    dead: Sequence[int]  # slots that nothing reads afterwards
+    """Some instructions, and the table that computes them if the engine covers them.
+
+    A table's buffers are `reads`, then `writes`, then the arena.
+    """
+
+    members: Sequence[int]
+    results: Sequence[int]  # the members that are read afterwards
+    dead: Sequence[int]  # slots that are not
+    table: Table | None = None
+    reads: Sequence[int] = ()
+    writes: Sequence[tuple[int, Spec]] = ()  # slots that get arrays of their own
+    arena: Spec | None = None  # holds the values that pass between stages and no further
+    views: Sequence[int] = ()  # results that are then taken of those arrays
 
 
 @attrs.frozen
@@ -52,32 +49,27 @@ class Plan:
 def plan(original: Program) -> Plan:
     program, constants = flatten(original)
     last_uses = program.last_uses()
+
+    def step(members: list[int]) -> Step:
+        results = [at for at in members if last_uses.get(at, at) > members[-1]]
+        touched = {slot for at in members for slot in (at, *program.instructions[at][1])}
+        dead = [slot for slot in touched if last_uses.get(slot, slot) <= members[-1]]
+        return Step(members, results, dead)
+
     steps = []
-
-    def add(work: Segment | Call, operands: Sequence[int], results: Sequence[int], at: int) -> None:
-        dead = [slot for slot in (*operands, *results) if last_uses.get(slot, at) <= at]
-        steps.append(Step(work, operands, results, dead))
-
     for covered, run in groupby(enumerate(program.instructions), lambda each: covers(each[1][0])):
         members = dict(run)
         if covered and any(call.op.kind is not Kind.VIEW for call, _ in members.values()):
-            end = max(members)
-            results = [at for at in members if last_uses[at] > end]
-            part, feeds = program.extract(list(members), results)
-            add(_segment(part), feeds, results, end)
+            steps.append(_with_table(step(list(members)), program))
         else:
-            for at, (call, slots) in members.items():
-                add(call, slots, [at], at)
-    has_table = any(isinstance(step.work, Segment) for step in steps)
-    return Plan(
-        program,
-        constants,
-        steps,
-        has_table * sum(covers(call) for call, _ in original.instructions),
-    )
+            steps += [step([at]) for at in members]
+    count = sum(covers(call) for call, _ in original.instructions)
+    return Plan(program, constants, steps, count if any(each.table for each in steps) else 0)
 
 
-def _segment(program: Program) -> Segment:
+def _with_table(step: Step, whole: Program) -> Step:
+    program, feeds = whole.extract(step.members, step.results)
+    outer = [*step.members, *reversed(feeds)]  # by slot
     roots, offsets = _resolve_views(program)
     groups = fuse(program)
     products = (call for call, _ in program.instructions if call.op.kind is Kind.PRODUCT)
@@ -97,23 +89,31 @@ def _segment(program: Program) -> Segment:
     steps = []
     for group in groups:
         results = [at for at in group.members if at in last_reader or at in places]
-        part, feeds = program.extract(group.members, results)
+        part, operands = program.extract(group.members, results)
         lowered = lower(part, beside_blas)
         for at in results:
             if at not in places:
                 places[at] = arena_buffer, arena.take(program.spec(at).nbytes, last_reader[at])
         bindings = []
-        for slot in feeds + results:
+        for slot in operands + results:
             buffer, offset = places[roots.get(slot, slot)]
             bindings.append((buffer, offset + offsets.get(slot, 0)))
         if lowered.temporary_bytes:
             bindings.append((arena_buffer, arena.take(lowered.temporary_bytes, group.position)))
         steps += [(stage, bindings) for stage in lowered.stages]
         arena.finish(group.position)
-    arena_spec = spec_of((max(arena.size, 1),), np.dtype(np.uint8))
-    table = Table([*map(program.spec, reads + kept), arena_spec], len(reads), steps)
-    writes = [(slot, program.spec(slot)) for slot in kept]
-    return Segment(program, table, reads, writes, arena_spec, _views_needed(program))
+    arenas = [spec_of((arena.size,), np.dtype(np.uint8))] if arena.size else []
+    views = [outer[slot] for slot in _views_needed(program)]
+    held = {*feeds, *views, *(outer[slot] for slot in kept)}
+    return attrs.evolve(
+        step,
+        dead=[slot for slot in step.dead if slot in held],
+        table=Table([*map(program.spec, reads + kept), *arenas], len(reads), steps),
+        reads=[outer[slot] for slot in reads],
+        writes=[(outer[slot], program.spec(slot)) for slot in kept],
+        arena=arenas[0] if arenas else None,
+        views=views,
+    )
 
 
 def _resolve_views(program: Program) -> tuple[dict[int, int], dict[int, int]]:
