@@ -9,9 +9,10 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
-from attrs import field, frozen
+from attrs import define, field
 from numpy.lib.stride_tricks import as_strided
 
+from . import cpu
 from ._matmul import plain_product
 from ._op import MAPS, Attrs, Kind, Op, register
 from ._program import Body
@@ -20,11 +21,13 @@ from ._spec import UNKNOWN, Array, Spec, spec_following, spec_like, spec_of, spe
 HAND_OFF_NS = 60_000
 """About what it costs to wake a thread and hear back. Cheaper ops run on the caller."""
 
-_PYTHON_CALL_NS = 500
+PYTHON_CALL_NS = 500
 
 
-@frozen(eq=False, repr=False)
+@define(eq=False, repr=False)
 class Call:
+    """Never changed, except that a back end may speed up `quick`, and so make it `inline`."""
+
     op: Op
     attrs: Attrs
     inputs: tuple[Spec, ...]
@@ -35,6 +38,12 @@ class Call:
     batchable: bool  # cannot fail, so it may be fused or dropped
     body: Body | None = None
     nbytes: int = field(init=False)  # of the operands and the result
+    quick: Callable[..., Any] = field(init=False)  # what a caller runs instead of `run`
+
+    @quick.default
+    def _first_quick(self) -> Callable[..., Any]:
+        many_steps = self.body is not None or self.op.formula is not None
+        return cpu.quicken_when_hot(self) if many_steps else self.run
 
     @nbytes.default
     def _total_bytes(self) -> int:
@@ -66,7 +75,7 @@ def bind(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...]
     inline = cost < HAND_OFF_NS and not op.user_code
     if op.overwrite is not None and output.nbytes / 16 > HAND_OFF_NS:
         inline = False  # it may have to copy its operand
-    return Call(op, attributes, inputs, output, run, cost + _PYTHON_CALL_NS, inline, not can_fail)
+    return Call(op, attributes, inputs, output, run, cost + PYTHON_CALL_NS, inline, not can_fail)
 
 
 def _bind_body(op: Op, inputs: tuple[Spec, ...], attributes: Attrs, body: Body) -> Call:
@@ -93,7 +102,7 @@ def _bind_late(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any]
 
     if op is PART:
         output = _infer(op, inputs, dict(settings))
-        return Call(op, dict(settings), inputs, output, run, _PYTHON_CALL_NS, True, False)
+        return Call(op, dict(settings), inputs, output, run, PYTHON_CALL_NS, True, False)
     output = forget_lengths(bind(op, tuple(map(assume_ones, inputs)), settings).output)
     return Call(op, dict(settings), inputs, output, run, math.inf, False, False)
 
@@ -137,7 +146,7 @@ def _plain_form(
     if op.kind is Kind.ELEMENTWISE and op.ufunc is not None:
         return _ufunc_form(op, op.ufunc, inputs, output)
     if op.kind is Kind.PRODUCT:
-        return plain_product(*inputs, output)
+        return plain_product(inputs, output)
     if op.kind is Kind.REDUCTION:
         assert op.ufunc is not None
         settings = {**attributes, "dtype": output.dtype, "out": ...}

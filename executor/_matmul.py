@@ -18,7 +18,7 @@ _MIN_STRIP, _MIN_BATCH = 16, 4
 
 @attrs.frozen
 class Split:
-    """For each of `batch`, a `rows x inner` by `inner x columns` product, `strip` rows at a time."""
+    """For each of `batch`, `rows x inner` times `inner x columns`, `strip` rows at a time."""
 
     batch: Shape
     rows: int
@@ -47,7 +47,8 @@ def split_product(left: Spec, right: Spec) -> Split:
     return Split(batch, rows, inner, columns, rows, folded, threaded)
 
 
-def plain_product(left: Spec, right: Spec, output: Spec) -> Callable[[Array, Array], Array]:
+def plain_product(inputs: tuple[Spec, ...], output: Spec) -> Callable[[Array, Array], Array]:
+    left, right = inputs
     split = split_product(left, right)
 
     def in_strips(x: Array, y: Array) -> Array:

@@ -1,6 +1,7 @@
 """`Program`: a pointer-free list of calls, which is what a device runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import attrs
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 
 Instruction: TypeAlias = tuple["Call", tuple[int, ...]]
 """A call and the slots of its operands."""
+
+Schedule: TypeAlias = list[tuple[int, Callable[..., Any], tuple[int, ...], list[int]]]
 
 
 class Program(NamedTuple):
@@ -54,16 +57,24 @@ class Program(NamedTuple):
         inputs = tuple(map(self.spec, feeds))
         return Program(inputs, tuple(instructions), tuple([moved[at] for at in outputs])), feeds
 
-    def interpret(self, inputs: Sequence[Any]) -> list[Any]:
+    def schedule(self) -> "Schedule":
+        """The instructions that matter, each with the slots that nothing reads after it."""
+        last_uses = self.last_uses()
+        return [
+            (at, call.run, slots, [slot for slot in slots if last_uses[slot] == at])
+            for at, (call, slots) in enumerate(self.instructions)
+            if at in last_uses or not call.batchable
+        ]
+
+    def interpret(self, inputs: Sequence[Any], schedule: "Schedule | None" = None) -> list[Any]:
         """The plain path: one NumPy call for each instruction, freeing values as they die."""
-        values, last_uses = self.slots(inputs), self.last_uses()
-        for at, (call, slots) in enumerate(self.instructions):
-            if at in last_uses or not call.batchable:
-                values[at] = call.run(*[values[slot] for slot in slots])
-            for slot in slots:
-                if last_uses[slot] == at:
-                    values[slot] = None
-        return [values[slot] for slot in self.outputs]
+        values = self.slots(inputs)
+        read = values.__getitem__
+        for at, run, slots, dead in schedule or self.schedule():
+            values[at] = run(*map(read, slots))
+            for slot in dead:
+                values[slot] = None
+        return [*map(read, self.outputs)]
 
 
 @attrs.frozen(eq=False)
@@ -83,7 +94,11 @@ class Body:
         return tuple(outputs) if self.several else outputs[0]
 
     def interpret(self, *operands: Array) -> Any:
-        return self.pack(self.program.interpret(operands + self.constants))
+        return self.pack(self.program.interpret(operands + self.constants, self._schedule))
+
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return self.program.schedule()
 
 
 def flatten(program: Program) -> tuple[Program, tuple[Array, ...]]:

@@ -65,6 +65,8 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
 
     It spells out the run on the caller, which halves what dispatch adds to a small `a + b`.
     """
+    left_kind: object
+    right_kind: object
     if type(left) is Tensor:
         first, left_kind = left._source, left._spec
     else:
@@ -85,7 +87,7 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
         if call.inline and queue.idle and _errstate_now(None) is None:
             tensor = _new(Tensor)  # `Tensor(value, spec)` is 0.1 us slower
             try:
-                tensor._source = quiet().run(call.run, first, second)
+                tensor._source = quiet().run(call.quick, first, second)
             except Exception:
                 return apply(op, left, right)
             tensor._spec = call.output
@@ -104,7 +106,7 @@ def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -
         errstate = _errstate_now(None)
         if errstate is None or errstate is lenient_errstates[0]:
             try:
-                value = quiet().run(call.run, *sources)
+                value = quiet().run(call.quick, *sources)
             except Exception:
                 pass  # it fails again as a node, and then takes the way of every late error
             else:

@@ -30,7 +30,7 @@ class Sampler:
     size: int | None = None
 
     def choice(self, options: Sequence[T]) -> T:
-        return options[self.rng.integers(len(options))]
+        return options[int(self.rng.integers(len(options)))]
 
     def dtype(self, kinds: str = "biufc", half: bool = True) -> DType:
         """A dtype of one of NumPy's `kinds`; float16 only if `half`."""

@@ -3,27 +3,30 @@
 Runners call this from any thread.
 """
 
+import itertools
 import logging
 import operator
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._call import Call
 from .._program import Program
 from . import _memory
 from ._loops import compiling, numpy_loop
 
 if TYPE_CHECKING:
+    from .._call import Call
     from ._engine import Engine
 
 # NumPy keeps the GIL for arrays up to this size, so nothing is gained by planning for them.
 _TINY = 500
+# Uses after which a small call of many steps is worth a plan, and worth loading the engine for.
+_HOT, _VERY_HOT = 16, 4096
 _ALONE_NS = 200_000  # below this, splitting one op saves less than running a plan costs
 
 _loaded: "Engine | None" = None
@@ -54,18 +57,26 @@ def run(program: Program, inputs: Sequence[Any], threads: int) -> tuple[list[Any
     return program.interpret(inputs), 0
 
 
-def run_call(call: Call, inputs: Sequence[Any], threads: int) -> tuple[Any, int]:
+def run_call(call: "Call", inputs: Sequence[Any], threads: int) -> tuple[Any, int]:
     """`run`, for one call. Alone, only a composite or a call worth splitting needs the engine."""
-    if call.body is not None and (engine := _ready()):
-        outputs, covered = engine.run(call.body.program, (*inputs, *call.body.constants), threads)
-        return call.body.pack(outputs), min(covered, 1)
-    if call.batchable and call.cost > _ALONE_NS and (engine := _ready()):
-        slots = tuple(range(-1, -1 - len(inputs), -1))
-        (output,), covered = engine.run(
-            Program(call.inputs, ((call, slots),), (0,)), inputs, threads
-        )
-        return output, covered
+    if (call.body is not None or (call.batchable and call.cost > _ALONE_NS)) and (
+        engine := _ready()
+    ):
+        return engine.run_call(call, inputs, threads)
     return call.run(*inputs), 0
+
+
+def quicken_when_hot(call: "Call") -> Callable[..., Any]:
+    """The plain form of `call`, which hands over to the engine if it is used much."""
+    uses = itertools.count()
+
+    def run_plainly(*operands: Any) -> Any:
+        count = next(uses)
+        if count >= _HOT and (engine := _ready() if count >= _VERY_HOT else _loaded):
+            return engine.run_call(call, operands, 1)[0]
+        return call.run(*operands)
+
+    return run_plainly
 
 
 def _ready() -> "Engine | None":
@@ -116,11 +127,10 @@ def finish_loading() -> None:
 
 def forget_threads() -> None:
     """In a forked child, which has none of the parent's threads."""
-    global _loaded
     _memory.reset_lock()
     compiling._at_fork_reinit()  # type: ignore[attr-defined]
     if _loaded is not None:
-        _loaded = type(_loaded)()
+        _loaded.crew = type(_loaded.crew)()
 
 
 def stop_threads() -> None:

@@ -1,18 +1,25 @@
 """Carrying out plans. Importing this loads Numba, so only the loader does."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .._program import Program
+from .._call import HAND_OFF_NS, Call
+from .._program import Body, Program
 from .._spec import spec_like
 from . import _layout as at
 from ._crew import Crew
 from ._loops import numpy_loop
 from ._memory import allocate
-from ._planning import plan
+from ._planning import Plan, plan
 from ._table import Grid, Instruction, Operand, Port, Stage, Table
+
+
+def _body_of(call: Call) -> Body:
+    slots = tuple(~index for index in range(len(call.inputs)))
+    return Body(Program(call.inputs, ((call, slots),), (0,)), (), several=False)
 
 
 class Engine:
@@ -21,7 +28,22 @@ class Engine:
 
     def run(self, program: Program, inputs: Sequence[Any], threads: int) -> tuple[list[Any], int]:
         """The outputs, and how many instructions ran without the GIL."""
-        prepared = plan(program)
+        return self._follow(plan(program), inputs, threads)
+
+    def run_call(self, call: Call, inputs: Sequence[Any], threads: int) -> tuple[Any, int]:
+        """`run`, for one call; which from now on is left to the engine on its callers too."""
+        body = call.body or _body_of(call)
+        prepared = plan(body.program)
+        if call.quick is not call.run and prepared.covered:
+            call.quick = partial(self._run_on_caller, prepared, body)
+            call.inline = call.inline or prepared.cost < HAND_OFF_NS
+        outputs, covered = self._follow(prepared, (*inputs, *body.constants), threads)
+        return body.pack(outputs), min(covered, 1)
+
+    def _run_on_caller(self, prepared: Plan, body: Body, *operands: Any) -> Any:
+        return body.pack(self._follow(prepared, operands + body.constants, 1)[0])
+
+    def _follow(self, prepared: Plan, inputs: Sequence[Any], threads: int) -> tuple[list[Any], int]:
         program, covered = prepared.program, prepared.covered
         values = program.slots((*inputs, *prepared.constants))
         for step in prepared.steps:

@@ -76,7 +76,7 @@ SCRATCH_BYTES = 2**22 - 2**16  # from 4 MiB on, NumPy would ask for huge pages
     ACQUIRE,  # the addresses of CPython's lock functions, which need no GIL
     RELEASE,
     NAP,  # a lock that is never released
-    BLAS_RUN,  # the addresses of OpenBLAS's functions to call ours on its threads, and to count them
+    BLAS_RUN,  # the addresses of OpenBLAS's functions to run ours on its threads and count them
     BLAS_COUNT,
     VISIT,  # and of the function that we give it
     BOARD,

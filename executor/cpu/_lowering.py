@@ -41,7 +41,7 @@ class Lowered:
 
 @lru_cache(maxsize=1024)
 def lower(group: Program, beside_blas: bool) -> Lowered:
-    """`beside_blas` says that the group is among products for which BLAS keeps its threads awake."""
+    """`beside_blas` says that the group is among products that keep BLAS's threads awake."""
     calls = [call for call, _ in group.instructions]
     cost = sum(call.cost for call in calls)
     if calls[0].op.kind is Kind.PRODUCT:

@@ -231,7 +231,7 @@ def _run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int
 
 @_compiled(1)
 def _take_bites(seat: int) -> int:
-    """Run this seat's share of the blocks, which its caches may still hold; then help the others."""
+    """Run this seat's share of the blocks, which its caches may still hold; then help others."""
     board, workspace = _word(seat, at.OWN_BOARD), _word(seat, at.WORKSPACE)
     stage, bindings = _word(board, at.SHARED_STAGE), _word(board, at.SHARED_BINDINGS)
     blocks, seated = _word(stage, at.BLOCKS), _word(board, at.SEATED)

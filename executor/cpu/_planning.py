@@ -1,6 +1,7 @@
 """From a program to a plan: tables for what the engine covers, and NumPy calls between them."""
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,7 +10,7 @@ from itertools import groupby
 import attrs
 import numpy as np
 
-from .._call import view_offset
+from .._call import PYTHON_CALL_NS, view_offset
 from .._fusion import fuse
 from .._matmul import split_product
 from .._op import Kind
@@ -43,6 +44,7 @@ class Plan:
     constants: tuple[Array, ...]
     steps: Sequence[Step]
     covered: int  # how many of the original instructions the tables stand for
+    cost: float  # nanoseconds; infinite if it must not run on a caller
 
 
 @lru_cache(maxsize=128)
@@ -64,7 +66,11 @@ def plan(original: Program) -> Plan:
         else:
             steps += [step([at]) for at in members]
     count = sum(covers(call) for call, _ in original.instructions)
-    return Plan(program, constants, steps, count if any(each.table for each in steps) else 0)
+    cost = sum(
+        call.cost - covers(call) * 0.9 * PYTHON_CALL_NS if call.inline else math.inf
+        for call, _ in program.instructions
+    )
+    return Plan(program, constants, steps, count if any(s.table for s in steps) else 0, cost)
 
 
 def _with_table(step: Step, whole: Program) -> Step:

@@ -217,6 +217,12 @@ def test_large_sweeps_between_large_products():
     check(lambda xp, a, b: xp.sum(xp.tanh((a @ b) / 99), axis=-1), a, b)
 
 
+def test_a_small_composite_keeps_its_bits_when_it_moves_to_the_engine():
+    x = eg.asarray(draw((3, 11)))
+    results = {eg.nn.softmax(eg.nn.gelu(x)).numpy().tobytes() for _ in range(40)}
+    assert len(results) == 1
+
+
 def test_values_that_nothing_holds_never_reach_memory():
     x = eg.asarray(draw(2_000_000))
     tracemalloc.start()
