@@ -114,7 +114,7 @@ def warm_up() -> bool:
     return _loaded is not None
 
 
-release_memory = _memory.release
+allocate, release_memory = _memory.allocate, _memory.release
 
 
 def finish_loading() -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._spec import Array
 from . import _layout as at
-from . import _native
+from . import _memory, _native
 from ._table import Table
 
 _MAX_MEMBERS = 255
@@ -103,6 +103,7 @@ class Crew:
             _native.serve(self._address, seat)
         finally:
             del self._members[seat]
+        _memory.release()  # large work has stopped, also where no scheduler runs to notice
 
     def dismiss(self) -> None:
         """End all members, for good."""
