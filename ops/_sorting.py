@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from .._spec import Array, DType, Shape, Spec
+from .._spec import Array, DType, Shape, Spec, spec_of
+from ..cpu import allocate
 from ._axes import one_axis, with_length
 from ._conversion import asarray
 from ._declare import opaque
@@ -24,7 +25,8 @@ _FEW = 128  # elements, which a stable sort orders in less time than looking for
 def _sort(x: Array, *, axis: int, descending: bool) -> Array:
     # NumPy's unstable sort is many times faster, and among real numbers only zeros can tell.
     stable = x.dtype.kind == "c" or x.size <= _FEW
-    result = (np.flip(x, axis) if descending and stable else x).copy()
+    result = allocate(spec_of(x.shape, x.dtype))
+    result[...] = np.flip(x, axis) if descending and stable else x
     result.sort(axis, stable=stable)
     mixed_zeros = not stable and x.dtype.kind == "f" and _has_negative_zero(x, result)
     if descending:

@@ -171,6 +171,10 @@ def test_integer_and_logical_reductions(dtype):
     check(program, draw((500, 300), dtype))
 
 
+def test_reductions_of_a_transposed_array():
+    check(lambda xp, a: (xp.sum(a.T), xp.max(a.T, axis=0), xp.sum(a.T, axis=1)), draw((300, 300)))
+
+
 def test_a_greatest_zero_keeps_numpys_sign():
     zeros = np.where(draw(100_000) > 0, 0.0, -0.0)
     check(lambda xp, x: xp.max(x * 1), zeros, on_engine=False)
