@@ -203,19 +203,24 @@ def LAYER_NORM(x: Tensor, *affine: Tensor, eps: float, weighted: bool) -> Tensor
     if not x.ndim or any(each.shape != x.shape[-1:] for each in affine):
         shapes = [each.shape for each in affine]
         raise ValueError(f"layer_norm: shape {x.shape} needs a last axis to match each of {shapes}")
-    count = x.shape[-1]
-    if not count:
+    if not x.shape[-1]:
         return x * 1
+    result: Tensor = _scale_and_shift(standardize(x, eps)[0], affine, weighted)
+    return result
+
+
+def standardize(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Each row less its mean and times `1 / sqrt(variance + eps)`, and that factor."""
     # Centre on the middle of each row's range, so that a constant row is exactly 0, and shrink rows
     # whose squares could overflow. Those still dwarf `eps`, so the result is the same.
     top = ops.max(x, axis=-1, keepdims=True) * 0.5
     bottom = ops.min(x, axis=-1, keepdims=True) * 0.5
-    limit = float(np.finfo(x.dtype).max) ** 0.3
-    x = (x - (top + bottom)) * (limit / ops.maximum(top - bottom, limit))
+    count, limit = x.shape[-1], float(np.finfo(x.dtype).max) ** 0.3
+    shrink = limit / ops.maximum(top - bottom, limit)
+    x = (x - (top + bottom)) * shrink
     x = x - ops.sum(x, axis=-1, keepdims=True) / count
     scale = 1 / ops.sqrt(ops.sum(x * x, axis=-1, keepdims=True) / count + eps)
-    result: Tensor = _scale_and_shift(x * scale, affine, weighted)
-    return result
+    return x * scale, shrink * scale
 
 
 def layer_norm(
