@@ -1,6 +1,11 @@
 """Automatic differentiation: tapes, forward mode, and a rule for each op."""
 
 from . import _elementwise_rules as _elementwise_rules
+from . import _fft_rules as _fft_rules
+from . import _linalg_rules as _linalg_rules
+from . import _nn_rules as _nn_rules
+from . import _reduction_rules as _reduction_rules
+from . import _structure_rules as _structure_rules
 from ._primitives import stop_gradient
 from ._tape import GradientTape
 

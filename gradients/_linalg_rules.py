@@ -1,0 +1,218 @@
+"""Rules for linear algebra. docs/gradient-rules.md gives the conventions at singular points."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .. import ops
+from .._spec import Array
+from ..ops import _factorizations as lapack
+from ..ops._declare import opaque
+from ..ops._dispatch import apply
+from ..ops._norms import largest
+from ..ops._products import conjugate
+from ..ops._tensor import Tensor
+from ..ops.linalg import PINV, _significant, eig, eigh, inv, solve, svd
+from ._primitives import Like
+from ._table import differentiable
+
+Gradients: TypeAlias = Sequence[Tensor | None]
+"""One for each of several results. None is zero."""
+
+_ROUNDING = 8  # in units of the last place of the largest eigenvalue or singular value
+
+
+def _adjoint(x: Tensor) -> Tensor:
+    return conjugate(x).mT
+
+
+def _or_zeros(g: Tensor | None, like: Tensor) -> Tensor:
+    return ops.zeros_like(like) if g is None else g
+
+
+def _lower_half(x: Tensor) -> Tensor:
+    """The lower triangle, with its diagonal halved."""
+    side, dtype = x.shape[-1], np.finfo(x.dtype).dtype
+    return x * (np.tri(side, dtype=dtype) - np.eye(side, dtype=dtype) / 2)
+
+
+def _folded(g: Tensor) -> Tensor:
+    """From the gradient of a Hermitian matrix, that of the lower triangle which stood for it."""
+    return _lower_half(g + _adjoint(g))
+
+
+def _diagonal_matrix(values: Tensor) -> Tensor:
+    return ops.where(np.eye(values.shape[-1], dtype=bool), values[..., None], 0)
+
+
+def _reciprocal(gaps: Tensor, values: Tensor) -> Tensor:
+    """`1 / gaps`, but 0 for a gap that is no more than the rounding error of `values`."""
+    noise = largest(ops.abs(values), (-1,), True) * (_ROUNDING * float(np.finfo(gaps.dtype).eps))
+    lost = ops.abs(gaps) <= noise[..., None]
+    return ops.where(lost, 0, 1 / ops.where(lost, 1, gaps))
+
+
+def _inverse_gaps(values: Tensor) -> Tensor:
+    return _reciprocal(values[..., None, :] - values[..., None], values)
+
+
+def _solve_rule(g: Tensor, a: Tensor, b_like: Like, out: Tensor, needed: list[bool]) -> Gradients:
+    if b_like.ndim == 1:
+        g, out = g[..., None], out[..., None]
+    gb = solve(_adjoint(a), g)
+    return [-gb @ _adjoint(out) if needed[0] else None, gb[..., 0] if b_like.ndim == 1 else gb]
+
+
+differentiable(lapack.SOLVE, "a, b", together=_solve_rule)
+differentiable(lapack.INV, "x", x=lambda g, out: -(_adjoint(out) @ g @ _adjoint(out)))
+
+
+def _adjugate(x: Array) -> Array:
+    """`det(x) * inv(x)`, continued to singular matrices."""
+    det = np.linalg.det(x)
+    singular = (det == 0) & np.isfinite(x).all((-2, -1))
+    regular = np.where((det == 0)[..., None, None], np.eye(x.shape[-1], dtype=x.dtype), x)
+    result: Array = det[..., None, None] * np.linalg.inv(regular)
+    if singular.any():
+        u, s, vh = np.linalg.svd(x[singular])
+        others = np.where(np.eye(s.shape[-1], dtype=bool), 1, s[:, None, :]).prod(-1)
+        others = others * np.linalg.det(u @ vh)[:, None]
+        result[singular] = ((u * others.conj()[:, None, :]) @ vh).conj().mT
+    return result
+
+
+ADJUGATE = opaque(
+    "adjugate",
+    _adjugate,
+    lambda x: (x.shape, x.dtype),
+    cost=lapack.INV.cost,
+    example=lapack.INV.example,
+)
+
+
+def _adjugate_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    inverse = _adjoint(inv(x))
+    weight = ops.sum(conjugate(out) * g, axis=(-2, -1), keepdims=True)
+    return weight * inverse - _adjoint(out) @ g @ inverse
+
+
+def _slogdet_rule(g: Gradients, x: Tensor, out: Sequence[Tensor]) -> Tensor:
+    weight = _or_zeros(g[1], out[1])
+    if g[0] is not None and x.dtype.kind == "c":
+        weight = weight + ops.imag(ops.conj(out[0]) * g[0]) * 1j
+    return weight[..., None, None] * _adjoint(inv(x))
+
+
+differentiable(ADJUGATE, "x", x=_adjugate_rule)
+differentiable(lapack.DET, "x", x=lambda g, x: g[..., None, None] * _adjoint(apply(ADJUGATE, x)))
+differentiable(lapack.SLOGDET, "x", x=_slogdet_rule)
+
+
+def _cholesky_rule(g: Tensor, out: Tensor, upper: bool) -> Tensor:
+    if upper:
+        return _adjoint(_cholesky_rule(_adjoint(g), _adjoint(out), False))
+    factor = _adjoint(out)
+    return _folded(solve(factor, _adjoint(solve(factor, _lower_half(factor @ g)))))
+
+
+def _eigh_rule(g: Gradients, out: Sequence[Tensor]) -> Tensor:
+    values, vectors = out
+    scaled = vectors * _or_zeros(g[0], values)[..., None, :]
+    if g[1] is not None:
+        scaled = scaled + vectors @ (_adjoint(vectors) @ g[1] * _inverse_gaps(values))
+    return _folded(scaled @ _adjoint(vectors))
+
+
+def _eig_rule(g: Gradients, out: Sequence[Tensor]) -> Tensor:
+    values, vectors = out
+    back = _adjoint(vectors)
+    core = _diagonal_matrix(_or_zeros(g[0], values))
+    if g[1] is not None:
+        stretch = ops.real(ops.sum(ops.conj(vectors) * g[1], axis=-2, keepdims=True))
+        core = core + back @ (g[1] - vectors * stretch) * ops.conj(_inverse_gaps(values))
+    return solve(back, core @ back)
+
+
+def _eigvals_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    again = eig(x)
+    # LAPACK need not order them alike twice. Pair them by their ranks along a slanted line, on
+    # which neither conjugates nor imaginary numbers tie.
+    first, second = (ops.argsort(ops.real(each * (1 + 0.618j))) for each in (out, again[0]))
+    pairing = ops.take_along_axis(first, ops.argsort(second))
+    return _eig_rule((ops.take_along_axis(g, pairing), None), again)
+
+
+differentiable(lapack.CHOLESKY, "x", x=_cholesky_rule)
+differentiable(lapack.EIGH, "x", x=_eigh_rule)
+differentiable(lapack.EIGVALSH, "x", x=lambda g, x: _eigh_rule((g, None), eigh(x)))
+differentiable(lapack.EIG, "x", x=_eig_rule)
+differentiable(lapack.EIGVALS, "x", x=_eigvals_rule)
+
+
+def _leading(basis: Tensor, g: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
+    """The first columns and their gradient. The rest turn only as they must to stay orthogonal."""
+    first = basis[..., :count]
+    if g is None or basis.shape[-1] == count:
+        return first, _or_zeros(g, first)
+    return first, g[..., :count] - basis[..., count:] @ (_adjoint(g[..., count:]) @ first)
+
+
+def _qr_rule(g: Gradients, out: Sequence[Tensor]) -> Tensor:
+    side = min(out[1].shape[-2:])
+    q, gq = _leading(out[0], g[0], side)
+    r, gr = out[1][..., :side, :], _or_zeros(g[1], out[1])[..., :side, :]
+    # In a wide matrix, the first columns settle `q`, and the rest of `r` follows from that.
+    rest = gr[..., side:]
+    if rest.size:
+        gq = gq + q @ (r[..., side:] @ _adjoint(rest))
+    r, gr = r[..., :side], gr[..., :side]
+    half = _lower_half(r @ _adjoint(gr) - _adjoint(gq) @ q)
+    first = _adjoint(solve(r, _adjoint(gq + q @ (half + _adjoint(half)))))
+    return ops.concat([first, q @ rest], axis=-1) if rest.shape[-1] else first
+
+
+def _svd_rule(g: Gradients, out: Sequence[Tensor]) -> Tensor:
+    s = out[1]
+    side, row = s.shape[-1], s[..., None, :]
+    gs = ops.where(s == 0, 0, _or_zeros(g[1], s))  # as for `abs`
+    if g[0] is None and g[2] is None:
+        return (out[0][..., :side] * gs[..., None, :]) @ out[2][..., :side, :]
+    u, gu = _leading(out[0], g[0], side)
+    v, gv = _leading(_adjoint(out[2]), None if g[2] is None else _adjoint(g[2]), side)
+    left, right = _adjoint(u) @ gu, _adjoint(v) @ gv
+    # Turning both bases alike is resisted by differences of values, and oppositely by their sums.
+    alike, opposite = ((each - _adjoint(each)) * 0.5 for each in (left + right, left - right))
+    core = alike * _inverse_gaps(s) + opposite * _reciprocal(row + s[..., None], s)
+    product = u @ (core + _diagonal_matrix(gs))
+    if u.shape[-2] > side:
+        product = product + (gu - u @ left) * _reciprocal(row, s)
+    result = product @ _adjoint(v)
+    if v.shape[-2] > side:
+        result = result + (u * _reciprocal(row, s)) @ _adjoint(gv - v @ right)
+    return result
+
+
+def _pinv_rule(g: Tensor, x: Tensor, rtol: Sequence[Any], out: Tensor) -> Tensor:
+    """Not by way of `svd`, which has no derivative at repeated values, as those of the identity."""
+    back = _adjoint(out)
+    tall, wide = _adjoint(g) @ out @ back, back @ (out @ _adjoint(g))
+    result = tall - x @ (out @ tall) + wide - (wide @ out) @ x - back @ g @ back
+    if not rtol:
+        return result
+    # Values that were cut off need not be small, and then they pull on those that were kept.
+    u, s, vh = svd(x, full_matrices=False)
+    kept = _significant(s, x, ops.asarray(rtol[0]))
+    mixed = kept[..., None] != kept[..., None, :]
+    low, high = (pick(s[..., None], s[..., None, :]) for pick in (ops.minimum, ops.maximum))
+    core = _adjoint(u) @ result @ _adjoint(vh)
+    weight = ops.where(mixed, low / ops.where(mixed, (high - low) * (high + low), 1), 0)
+    return result + u @ ((core * low + _adjoint(core) * high) * weight) @ vh
+
+
+differentiable(lapack.QR, "x", x=_qr_rule)
+differentiable(lapack.SVD, "x", x=_svd_rule)
+differentiable(
+    lapack.SVDVALS, "x", x=lambda g, x: _svd_rule((None, g, None), svd(x, full_matrices=False))
+)
+differentiable(PINV, "x, *rtol", x=_pinv_rule)
