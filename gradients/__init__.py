@@ -6,7 +6,21 @@ from . import _linalg_rules as _linalg_rules
 from . import _nn_rules as _nn_rules
 from . import _reduction_rules as _reduction_rules
 from . import _structure_rules as _structure_rules
+from ._custom import custom_gradient, define_gradient, recompute_grad
+from ._forward import ForwardAccumulator
+from ._functions import grad, jvp, value_and_grad, vjp
 from ._primitives import stop_gradient
 from ._tape import GradientTape
 
-__all__ = ["GradientTape", "stop_gradient"]
+__all__ = [
+    "ForwardAccumulator",
+    "GradientTape",
+    "custom_gradient",
+    "define_gradient",
+    "grad",
+    "jvp",
+    "recompute_grad",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+]

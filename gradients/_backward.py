@@ -1,6 +1,6 @@
 """Reverse mode: the notes that a tape makes, and the backward pass over them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from .._spec import DType, Spec, spec_of
 from ..ops._dispatch import _scalar_array, apply_binary
 from ..ops._elementwise import ADD
 from ..ops._tensor import History, Tensor
-from ._primitives import fit, scale
+from ._primitives import fit, isolated, like, scale
 from ._recorder import Recorder
 from ._table import FIRST_OPERAND, Derivative, Rule
 
@@ -121,6 +121,32 @@ class Tape(Recorder):
                 record.operands = record.parents = ()
                 record.out = record.derivative = None
         return gradients
+
+
+def differentiate(
+    function: Callable[..., Sequence[Tensor | None]],
+    operands: Sequence[Any],
+    needed: Sequence[bool],
+    gs: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """Given a gradient for each result of `function(*operands)`, one for each needed operand."""
+    operands = [isolated(x) if wanted else x for x, wanted in zip(operands, needed, strict=True)]
+    tape = Tape()
+    sources = [
+        tape.watch(x) if wanted else None for x, wanted in zip(operands, needed, strict=True)
+    ]
+    try:
+        with tape.recording():
+            results = function(*operands)
+        seeds = [
+            (record, fit(g, like(result)))
+            for result, g in zip(results, gs, strict=True)
+            if result is not None and g is not None and (record := tape.note_on(result))
+        ]
+        found = tape.backward(seeds, sources, keep=False)
+    finally:
+        tape.release()
+    return [None if source is None else found.get(source) for source in sources]
 
 
 def _accumulate(gradients: dict[Record, Any], record: Record, g: Tensor | None) -> None:

@@ -26,7 +26,7 @@ def _negated(g: Tensor) -> Tensor:
 
 for _op in (ASTYPE, PACK, FULL, ew.POSITIVE):
     differentiable(_op, "x", x=_same, linear="jointly")
-differentiable(FULL_LIKE, "model, value", value=_same)
+differentiable(FULL_LIKE, "model, value", value=_same, linear="jointly")
 for _op in (ew.CEIL, ew.FLOOR, ew.ROUND, ew.TRUNC):
     pointwise(_op, "x")
 for _op in (ew.FLOOR_DIVIDE, ew.STANDARD_FLOOR_DIVIDE):
@@ -94,6 +94,7 @@ differentiable(
     "condition, x, y",
     x=lambda g, condition: ops.where(condition, g, 0),
     y=lambda g, condition: ops.where(condition, 0, g),
+    linear="jointly",
 )
 
 # These have no complex derivative.

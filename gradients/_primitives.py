@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import ops
+from .._ambient import ambient
 from .._nest import replace
 from .._op import Kind
 from .._spec import Array, DType, Shape, Spec, spec_of
@@ -17,6 +18,10 @@ from ._table import differentiable
 
 Like: TypeAlias = Spec | Tensor
 """Stands for a value's shape and dtype. It is the tensor itself if its lengths depend on data."""
+
+
+def like(x: Tensor) -> Like:
+    return x._spec if x._spec.known else x._snapshot()
 
 
 def _one_array(draw: Sampler) -> Example:
@@ -38,6 +43,12 @@ def stop_gradient(x: Any, /) -> Any:
     if isinstance(x, list | tuple | dict):
         return replace(x, Tensor, stop_gradient)
     return apply(STOP_GRADIENT, x)
+
+
+def isolated(x: Tensor) -> Tensor:
+    """A value equal to `x` that can be watched apart from it, and still leads back to it."""
+    x._current()
+    return apply(IDENTITY, x) if x._history else Tensor(x._source, x._spec)
 
 
 def _scale_one(a: Any, b: Any) -> Any:
@@ -90,7 +101,17 @@ def AFTER(value: Tensor, other: Tensor) -> Tensor:
     return ops.where(True, value, other)
 
 
-differentiable(AFTER, "value, other", value=lambda g: g)
+differentiable(AFTER, "value, other", value=lambda g: g, linear="jointly")
+
+
+def is_settled(x: Tensor) -> bool:
+    """Whether `x` can no longer fail, and nothing is recording what depends on it."""
+    return type(x._source) is np.ndarray and not ambient.get().interceptors
+
+
+def after(derivative: Tensor, value: Tensor) -> Tensor:
+    """Make `derivative` fail if `value` does, and be found connected to it by outer tapes."""
+    return derivative if is_settled(value) else apply(AFTER, derivative, value)
 
 
 def _fit_known(g: Tensor, shape: Shape, dtype: DType) -> Tensor:
@@ -120,7 +141,7 @@ def FIT(g: Tensor, like: Tensor) -> Tensor:
     return apply(PACK, _fit_known(g, like.shape, like.dtype))
 
 
-differentiable(FIT, "gradient, like", gradient=lambda g: g)
+differentiable(FIT, "gradient, like", gradient=lambda g: g, linear="jointly")
 
 
 def fit(g: Tensor, like: Like) -> Tensor:

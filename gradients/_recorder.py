@@ -7,16 +7,19 @@ weakly: a note lasts while some tensor or later note needs it, and no longer tha
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from .. import ops
 from .._ambient import ambient, enter, leave
 from .._op import Attrs, Kind, Op
 from ..ops._dispatch import apply, apply_binary, constant, prepare
 from ..ops._tensor import History, Tensor
 from ._primitives import STOP_GRADIENT
 from ._replay import replay
-from ._table import Derivative, describe, table
+from ._stand_ins import stand_in
+from ._table import Derivative, table
 
 _lock = threading.Lock()  # guards giving a shared tensor its history, and pruning
 _MIN_PRUNE_AT = 256
@@ -36,6 +39,22 @@ class Recorder:
         enter(interceptors=(*interceptors, self))
 
     stop = staticmethod(leave)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self.start()
+        try:
+            yield
+        finally:
+            self.stop()
+
+    def value_of(self, tensor: Tensor) -> Tensor:
+        """The present value of a tensor or a variable, as this recorder would see it."""
+        value = ops.asarray(tensor)
+        if type(tensor) is not Tensor:
+            self.read_variable(tensor, value)
+        value._current()
+        return value._snapshot()
 
     def note_on(self, tensor: Tensor) -> Any:
         history = tensor._history
@@ -79,10 +98,10 @@ class Recorder:
         derivative = table.get(op)
         if tracked and derivative is None and op.kind is Kind.COMPOSITE:
             call, sources, _ = prepare(op, operands, attrs)
+            pairs = zip(operands, sources, strict=True)
+            operands = [x if type(x) is Tensor else constant(source) for x, source in pairs]
             if call.body is not None:
-                pairs = zip(operands, sources, strict=True)
-                tensors = [x if type(x) is Tensor else constant(source) for x, source in pairs]
-                return replay(call.body, tensors, self.intercept)
+                return replay(call.body, operands, self.intercept)
         if len(operands) == 2 and not attrs and op.ufunc is not None:
             result = apply_binary(op, *operands)
         else:
@@ -90,7 +109,7 @@ class Recorder:
         if not tracked or op is STOP_GRADIENT:
             return result
         if type(result) is tuple or result._spec.dtype.kind in "fc":
-            self.record(derivative or _stand_in(op), op, operands, notes, attrs, result)
+            self.record(derivative or stand_in(op), op, operands, notes, attrs, result)
         return result
 
     def record(
@@ -105,17 +124,21 @@ class Recorder:
         """Annotate `result`, a tensor or a tuple of them, given the notes on the operands."""
         raise NotImplementedError
 
+    def override(
+        self,
+        derivative: Derivative,
+        operands: Sequence[Tensor],
+        values: Sequence[Tensor],
+        results: tuple[Tensor, ...],
+    ) -> None:
+        """`results` are `values`, but are to be differentiated as `derivative` of `operands`."""
+        notes = list(map(self.note_on, operands))
+        if results and any(note is not None for note in notes):
+            self.record(derivative, None, operands, notes, {}, results)
+
     def read_variable(self, variable: Tensor, tensor: Tensor) -> None:
         raise NotImplementedError
 
 
-def _stand_in(op: Op) -> Derivative:
-    """For an op with no rule, which is no mistake until its gradient is asked for."""
-
-    def missing() -> None:
-        remedy = "give it one with `define_gradient`, or " if op.user_code else ""
-        raise NotImplementedError(
-            f"{op.name} has no gradient rule; {remedy}pass its operands through `stop_gradient`"
-        )
-
-    return describe("*operands", together=missing)
+def is_inexact(value: Any) -> bool:
+    return type(value) is Tensor and value._spec.dtype.kind in "fc"

@@ -86,6 +86,8 @@ class Derivative:
     together: Rule | None = None
     linear: Linearity | None = None
     pointwise: bool = False
+    from_user: bool = False  # so it may not be made of ops
+    only_saves_memory: bool = False  # it gives what the ops that it stands for would
     plans: dict[tuple[bool, ...], Plan] = attrs.Factory(dict)
 
     def rule_for(self, position: int) -> Rule | None:

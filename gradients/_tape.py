@@ -9,10 +9,10 @@ import numpy as np
 from .. import ops
 from .._ambient import ambient, enter, leave
 from .._spec import spec_of
-from ..ops._dispatch import apply, constant
+from ..ops._dispatch import constant
 from ..ops._tensor import Tensor
 from ._backward import Record, Tape
-from ._primitives import AFTER, fit, zeros_as
+from ._primitives import Like, after, fit, is_settled, like, zeros_as
 from ._trees import leaves, leaves_as, paths, rebuild
 
 Unconnected: TypeAlias = Literal["error", "zeros", "none"]
@@ -136,19 +136,13 @@ class GradientTape:
 
     def _targets(self, targets: Any) -> list[Tensor]:
         self._check_usable()
-        ends = []
-        for target in leaves(targets):
+        ends = leaves(targets)
+        for target in ends:
             check_differentiable(target, "a target")
-            end = ops.asarray(target)
-            if type(target) is not Tensor:
-                self._tape.read_variable(target, end)
-            end._current()
-            ends.append(end)
-        return ends
+        return list(map(self._tape.value_of, ends))
 
     def _sources(self, sources: Any, unconnected: str) -> list[tuple[Record | None, Tensor]]:
-        if unconnected not in ("error", "zeros", "none"):
-            raise ValueError(f"unconnected must be 'error', 'zeros' or 'none', not {unconnected!r}")
+        check_unconnected(unconnected)
         starts: list[tuple[Record | None, Tensor]] = []
         for source in leaves(sources):
             check_differentiable(source, "a source")
@@ -185,7 +179,9 @@ class GradientTape:
             elif unconnected == "none":
                 results.append(None)
             else:
-                raise ValueError(_unconnected(paths(sources, "sources")[len(results)], source))
+                path, name = paths(sources, "sources")[len(results)], getattr(source, "name", None)
+                label = f"{name!r}, {source._spec}" if name else source._spec
+                raise unconnected_error(f"no target depends on {path} ({label})")
         return results
 
 
@@ -196,42 +192,44 @@ def check_differentiable(tensor: Any, role: str) -> None:
         raise TypeError(f"{role} must be real or complex, not {tensor._spec}; cast it first")
 
 
-def as_direction(given: Any, model: Tensor, role: str) -> Tensor:
+def check_unconnected(choice: str) -> None:
+    if choice not in ("error", "zeros", "none"):
+        raise ValueError(f"unconnected must be 'error', 'zeros' or 'none', not {choice!r}")
+
+
+def as_direction(given: Any, model: Like, role: str) -> Tensor:
     """A user's gradient or tangent for `model`, which must have its shape."""
     direction = ops.asarray(given)
-    have, want = direction._spec, model._spec
+    direction._current()
+    have, want = direction._spec, model._spec if isinstance(model, Tensor) else model
     if have.ndim != want.ndim or (have.known and want.known and have.shape != want.shape):
         raise ValueError(f"{role} has shape {have.shape}, but shape {want.shape} is needed")
     if have.dtype.kind == "c" and want.dtype.kind != "c":
         raise TypeError(f"{role} is {have.dtype}, but belongs to a value of {want.dtype}")
-    direction._current()
-    return fit(direction._snapshot(), want if want.known else model)
+    return fit(direction._snapshot(), model)
 
 
 def _seed(target: Tensor, weight: Any) -> Tensor:
     """The gradient that a backward pass starts from."""
-    settled = type(target._source) is np.ndarray and not ambient.get().interceptors
     if weight is not None:
-        seed = as_direction(weight, target, "an output gradient")
-    else:
-        seed = constant(np.ones(target._source.shape if settled else (), target._spec.dtype))
-    # A target that fails must fail its gradients, and outer tapes must find them connected to it.
-    return seed if settled else apply(AFTER, seed, target)
+        return after(as_direction(weight, target, "an output gradient"), target)
+    spec = target._spec
+    return after(constant(np.ones(spec.shape if is_settled(target) else (), spec.dtype)), target)
 
 
 def zeros_after(model: Tensor, causes: Sequence[Tensor]) -> Tensor:
-    """Zeros like `model` that, as any gradient does, depend on what was differentiated."""
-    zeros = zeros_as(model._spec if model._spec.known else model)
+    """Zeros like `model` that, as any derivative does, depend on what was differentiated."""
+    zeros = zeros_as(like(model))
     for cause in causes:
-        zeros = apply(AFTER, zeros, fit(ops.sum(cause), spec_of((), zeros.dtype)))
+        if not is_settled(cause):
+            zeros = after(zeros, fit(cause, spec_of((), zeros.dtype)))
     return zeros
 
 
-def _unconnected(path: str, source: Tensor) -> str:
-    name = getattr(source, "name", None)
-    return (
-        f"no target depends on {path} ({f'{name!r}, ' if name else ''}{source._spec}). The usual "
-        "causes: it was not watched, or is a variable that is not trainable; the ops ran outside "
-        "the tape's block; or the way leads through NumPy, `submit`, integers, a write to a "
-        'variable or `stop_gradient`. If that is meant, pass unconnected="zeros" or "none"'
+def unconnected_error(finding: str) -> ValueError:
+    return ValueError(
+        f"{finding}. The usual causes: a tensor was not watched, or a variable is not trainable; "
+        "the ops ran outside the `with` block; or the way leads through NumPy, `submit`, integers, "
+        "a write to a variable or `stop_gradient`. If that is meant, pass "
+        'unconnected="zeros" or unconnected="none"'
     )

@@ -33,6 +33,8 @@ def leaves_as(tree: Any, other: Any, name: str) -> list[Any]:
     """What `other` has in the place of each leaf of `tree`. Dicts are matched by key."""
     if not isinstance(tree, list | tuple | dict):
         return [other]
+    if other is None:
+        return [None] * len(leaves(tree))
     if isinstance(tree, dict):
         if not isinstance(other, dict) or other.keys() != tree.keys():
             raise ValueError(f"{name} must be a dict with the keys {list(tree)}")

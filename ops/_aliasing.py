@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from .. import ops
-from .._ambient import ambient, defaults, quiet, strict_errstate
+from .._ambient import ambient, defaults, enter, leave, quiet, strict_errstate
 from .._call import HAND_OFF_NS
 from .._node import Node, count_references
 from .._op import Attrs, Op
@@ -80,9 +80,17 @@ def refresh(tensor: Tensor) -> None:
     """Take a stale view again."""
     view = tensor._aliases
     assert type(view) is View
-    fresh = view.base
-    for link in view.chain():
-        fresh = apply(link.op, fresh, **link.settings)
+    fresh, active = view.base, ambient.get().interceptors
+    # A tape that follows the base follows its views, even if they are next used outside its block.
+    absent = [each for each in tuple(fresh._history or ()) if each not in active]
+    if absent:
+        enter(interceptors=(*active, *absent))
+    try:
+        for link in view.chain():
+            fresh = apply(link.op, fresh, **link.settings)
+    finally:
+        if absent:
+            leave()
     tensor._become(fresh)
     _enlist(tensor, view.base)
 
@@ -115,6 +123,8 @@ def update(base: Tensor, op: Op, /, *operands: Any, **settings: Any) -> None:
     if isinstance(base, ops.Variable):
         base._write(op, operands, settings)
         return
+    if base._aliases is not None and ambient.get().interceptors:
+        _merge_watched_views(base)
     if not (base._spec.contiguous or base._spec.dense):
         base._become(_copy(base))  # so that the old value, which may come back, has the new layout
     expire_views(base)  # first, because a view's hold on the buffer prevents writing in place
@@ -122,10 +132,30 @@ def update(base: Tensor, op: Op, /, *operands: Any, **settings: Any) -> None:
         result = apply(op, base, *operands, **settings)
         if type(result._source) is Node:
             mark_update(result._source)
+            if result._history is not None and base._history:
+                result._history.previous = base._history
         if base._spec.known and not result._spec.known:
             result._spec = base._spec  # only an operand's length depends on data
         base._become(result)
     expire_views(base)  # an operand may have been taken again
+
+
+def _merge_watched_views(base: Tensor) -> None:
+    """Write views that are watched apart from `base` into it, so they stay so when taken again."""
+    views = base._aliases
+    followers = (base._history or {}).keys()
+    watched = [
+        (view, view._snapshot())
+        for reference in (views.references if type(views) is Views else ())
+        if (view := reference()) is not None
+        and view._history
+        and not view._history.keys() <= followers
+        and not view._aliases.read_only  # type: ignore[union-attr]
+    ]
+    if watched:
+        expire_views(base)
+    for view, value in watched:
+        view[...] = value
 
 
 def _overwrite_now(base: Tensor, op: Op, operands: Sequence[Any], settings: Attrs) -> bool:

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 class History(dict[Any, Any]):
     """What each tape or accumulator has noted about one value, under its interceptor."""
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "previous")
+
+    previous: "History"  # set if a queued write made the value, since that may be undone
 
 
 class Tensor(ArrayMethods, Protocols, Handle[Array]):
@@ -51,6 +53,11 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
                 self._source = settled
             if source.failure is not None and settled is not source:
                 _aliasing.expire_views(self)
+                while type(source) is Node and source.failure and source is not settled:
+                    self._history, source = (
+                        getattr(self._history, "previous", None),
+                        source.previous,
+                    )
             source = settled
         if not self._spec.known and type(source) is np.ndarray:
             self._spec = spec_like(source)

@@ -1,0 +1,197 @@
+"""Forward mode: each value carries its tangent. The rules are those of reverse mode."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, Self
+
+from .. import ops
+from .._op import Attrs, Op
+from ..ops._dispatch import apply
+from ..ops._tensor import Tensor
+from ._backward import apply_pointwise, differentiate, pull_back, unify
+from ._primitives import after, fit, like, zeros_as
+from ._recorder import Recorder, is_inexact
+from ._table import Derivative
+from ._tape import (
+    Unconnected,
+    as_direction,
+    check_differentiable,
+    check_unconnected,
+    unconnected_error,
+    zeros_after,
+)
+from ._trees import leaves, leaves_as, paths, rebuild
+
+ZERO = object()
+"""The tangent of a value that depends on the primals, but does not change with them."""
+
+
+class Accumulator(Recorder):
+    """Its note on a value is a tangent, `ZERO`, or the error that says why there is none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.variables: dict[Tensor, Tensor] = {}
+
+    def read_variable(self, variable: Tensor, tensor: Tensor) -> None:
+        if variable in self.variables:
+            self.annotate(tensor, self.variables[variable])
+
+    def override(
+        self,
+        derivative: Derivative,
+        operands: Sequence[Tensor],
+        values: Sequence[Tensor],
+        results: tuple[Tensor, ...],
+    ) -> None:
+        if not derivative.only_saves_memory:
+            return super().override(derivative, operands, values, results)
+        for note, result in zip(map(self.note_on, values), results, strict=True):
+            if note is not None:
+                self.annotate(result, note)
+
+    def record(
+        self,
+        derivative: Derivative,
+        op: Op | None,
+        operands: Sequence[Any],
+        notes: list[Any],
+        attrs: Attrs,
+        result: Any,
+    ) -> None:
+        results = result if type(result) is tuple else (result,)
+        tangents = [note if type(note) is Tensor else None for note in notes]
+        error = next((note for note in notes if isinstance(note, Exception)), None)
+        found: Sequence[Any] = [error] * len(results)
+        if error is None and any(tangent is not None for tangent in tangents):
+            try:
+                found = _push_forward(derivative, op, operands, tangents, attrs, result)
+            except NotImplementedError as missing:  # no mistake until this tangent is asked for
+                found = [NotImplementedError(*missing.args)] * len(results)
+        for part, tangent in zip(results, found, strict=True):
+            if is_inexact(part):
+                note = fit(tangent, like(part)) if type(tangent) is Tensor else tangent or ZERO
+                self.annotate(part, note)
+
+
+def _push_forward(
+    derivative: Derivative,
+    op: Op | None,
+    operands: Sequence[Any],
+    tangents: list[Any],
+    attrs: Attrs,
+    result: Any,
+) -> Sequence[Tensor | None]:
+    """The tangent of each result."""
+    joint = derivative.together is not None
+    varies = [joint or derivative.rule_for(at) is not None for at in range(len(operands))]
+    moving = [at for at, tangent in enumerate(tangents) if tangent is not None and varies[at]]
+    if not moving:
+        return [None] * (len(result) if type(result) is tuple else 1)
+    if derivative.pointwise:
+        known = [None, result, None, None, *operands]
+        unify(known, result.dtype)
+        terms = []
+        for at in moving:
+            known[0] = tangents[at]
+            terms.append(apply_pointwise(derivative.rule_for(at), known, attrs, adjoint=False))  # type: ignore[arg-type]
+        return [reduce(ops.add, terms)]
+    # With one rule for all operands, nothing says whether an integer is a value or an index.
+    if op is None or type(result) is tuple or (joint and not all(map(is_inexact, operands))):
+        pass
+    elif derivative.linear == "separately":
+        choices = ([*operands[:at], tangents[at], *operands[at + 1 :]] for at in moving)
+        return [reduce(ops.add, [apply(op, *each, **attrs) for each in choices])]
+    elif derivative.linear == "jointly":
+        replaced = [
+            tangents[at] if at in moving else _zero(x) if varies[at] else x
+            for at, x in enumerate(operands)
+        ]
+        return [apply(op, *replaced, **attrs)]
+    return _transpose(derivative, operands, tangents, attrs, result)
+
+
+def _zero(operand: Any) -> Any:
+    return zeros_as(like(operand)) if type(operand) is Tensor else type(operand)()
+
+
+def _transpose(
+    derivative: Derivative, operands: Sequence[Any], tangents: list[Any], attrs: Attrs, result: Any
+) -> Sequence[Tensor | None]:
+    """The rules are linear in `g`, so their own gradient at any `g` is the tangent."""
+    needed = [tangent is not None for tangent in tangents]
+    several = type(result) is tuple
+
+    def rules(*gs: Tensor | None) -> list[Tensor | None]:
+        shares = pull_back(derivative, gs if several else gs[0], result, operands, needed, attrs)
+        if derivative.from_user and any(s is not None and not s._history for s in shares):
+            raise NotImplementedError(
+                "forward mode needs a custom gradient to be computed from `g` by tensor ops; "
+                "give None for a gradient that is zero"
+            )
+        return shares
+
+    parts = result if several else (result,)
+    gs = [zeros_as(like(part)) if is_inexact(part) else None for part in parts]
+    return differentiate(rules, gs, [g is not None for g in gs], tangents)
+
+
+class ForwardAccumulator:
+    """Carries `tangents` along with `primals` through the ops inside its `with` block.
+
+    It keeps no record of the ops, and never waits for a value.
+
+    Args:
+        primals: A tensor or a variable, or lists, tuples and dicts of them.
+        tangents: The direction in which they move, nested as they are.
+    """
+
+    def __init__(self, primals: Any, tangents: Any) -> None:
+        self._accumulator = accumulator = Accumulator()
+        pairs = zip(leaves(primals), leaves_as(primals, tangents, "tangents"), strict=True)
+        for primal, given in pairs:
+            check_differentiable(primal, "a primal")
+            if primal in accumulator.variables or accumulator.note_on(primal) is not None:
+                raise ValueError("a primal is listed twice; add its tangents instead")
+            tangent = as_direction(given, primal, "a tangent")
+            if type(primal) is Tensor:
+                primal._current()
+                accumulator.mark(primal, tangent)
+            else:
+                accumulator.variables[primal] = tangent
+
+    def __del__(self) -> None:
+        if hasattr(self, "_accumulator"):
+            self._accumulator.release()
+
+    def __enter__(self) -> Self:
+        self._accumulator.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._accumulator.stop()
+
+    def jvp(self, targets: Any, *, unconnected: Unconnected = "error") -> Any:
+        """The tangent of each of `targets`, nested as they are.
+
+        Args:
+            unconnected: What to give for a target that depends on no primal.
+        """
+        check_unconnected(unconnected)
+        tangents: list[Any] = []
+        for target in leaves(targets):
+            check_differentiable(target, "a target")
+            value = self._accumulator.value_of(target)
+            note = self._accumulator.note_on(value)
+            if isinstance(note, Exception):
+                raise NotImplementedError(*note.args)
+            if type(note) is Tensor:
+                tangents.append(after(note, value)._snapshot())
+            elif note is ZERO or unconnected == "zeros":
+                tangents.append(zeros_after(value, [value]))
+            elif unconnected == "none":
+                tangents.append(None)
+            else:
+                path = paths(targets, "targets")[len(tangents)]
+                raise unconnected_error(f"{path} ({value._spec}) depends on no primal")
+        return rebuild(targets, tangents)
