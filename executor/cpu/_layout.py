@@ -25,9 +25,10 @@ ITEMSIZE, DTYPE_KIND, WRITTEN, NDIM, BUFFER = range(5)
     OUTER_AXES,
     PORTS,
     STREAMS,  # how many of the first ports are prefetched
+    SET_UP,  # how many of the first instructions fill scratch memory once, for all blocks
     INSTRUCTIONS,
     STAGE,
-) = range(12)
+) = range(13)
 
 # Who shares a stage with its runner.
 NOBODY, CREW, BLAS_THREADS = range(3)

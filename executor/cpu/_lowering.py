@@ -30,6 +30,8 @@ _TILE_COLUMNS = 128  # where an operand is transposed, a squarer block reads who
 _SHARE_NS = 70_000  # a stage that takes this long is worth waking the crew for
 _SHARE_WITH_BLAS_NS = 200_000  # more, as a BLAS thread that has lost its core must be waited for
 _MAX_KEPT = 8  # roughly, how many gathered operands stay in scratch memory for later readers
+# These, like Numba's loops, are several times faster if every operand moves in unit steps.
+_SLOW_WITH_SCALARS = (np.maximum, np.minimum)
 _BOOL = np.dtype(bool)
 
 
@@ -51,7 +53,7 @@ def lower(group: Program, beside_blas: bool) -> Lowered:
     else:
         sharing = at.CREW if cost > _SHARE_NS else at.NOBODY
     sweep = _Sweep(group)
-    stages = [Stage(sweep.grid, sweep.instructions, sharing)]
+    stages = [Stage(sweep.grid, sweep.instructions, sharing, sweep.set_up)]
     if sweep.ending:
         stages.append(Stage(Grid((), 1, 1, 1, 1), sweep.ending))
     return Lowered(stages, sweep.temporary_bytes)
@@ -127,6 +129,7 @@ class _Sweep:
     def __init__(self, group: Program) -> None:
         self.group = group
         self.instructions: list[Instruction] = []
+        self.set_up = 0
         self.ending: list[Instruction] = []  # runs once, after all blocks
         self.temporary_bytes = 0
         self._values: dict[int, _Value] = {}
@@ -201,7 +204,7 @@ class _Sweep:
         prefetch = nbytes > _PREFETCH_BYTES and len(calls) >= _PREFETCH_CALLS
         size = _BLOCK_BYTES // self._widest // (2 if prefetch else 1)
         if len(calls) == 1:  # nothing passes through the cache, so only the calls' overhead counts
-            size *= 8
+            size *= 4
         folds = [call for call in calls if call.op.kind is Kind.REDUCTION]
         if self._depth:
             # Wide strips stream best; there are two or more so that they can be shared.
@@ -218,16 +221,17 @@ class _Sweep:
             across = min(columns, max(_TILE_COLUMNS, size // rows))
         return Grid(outer, rows, columns, max(min(size // across, rows), 1), across, 0, prefetch)
 
-    def _register(self, dtype: DType, narrow: bool, until: int) -> _Value:
-        """Scratch memory for a block, up to and including the op at `until`."""
+    def _register(self, dtype: DType, narrow: bool, until: int | None) -> _Value:
+        """Scratch memory for a block, up to and including the op at `until`; or else, all along."""
         itemsize, across = dtype.itemsize, 1 if narrow else self.grid.block_columns
         # The gap keeps NumPy from taking neighbours to overlap, and cache sets from clashing.
         size = self.grid.block_rows * across * itemsize // 64 * 64 + 192
-        if not self._free[size]:
+        if until is None or not self._free[size]:
             self._free[size].append(self._scratch_bytes)
             self._scratch_bytes += size
         offset = self._free[size].pop()
-        self._held[until].append((size, offset))
+        if until is not None:
+            self._held[until].append((size, offset))
         port = Port(at.SCRATCH, offset, itemsize, across * itemsize, 0 if narrow else itemsize)
         return _Value(port, dtype, narrow)
 
@@ -281,8 +285,13 @@ class _Sweep:
         flat = narrow or grid.block_rows == 1 or port.row_stride == step * grid.columns
         if (step == port.itemsize or not (step or packed)) and (flat or grid.columns >= _SHORT_ROW):
             return value
-        copy = self._register(dtype, narrow, until)
+        once = port.is_constant and port.source < len(self.group.inputs) and not narrow
+        once = once and self.set_up < _MAX_KEPT
+        copy = self._register(dtype, narrow, None if once else until)
         self._emit(None, [value, copy], at.COPY)
+        if once:
+            self.instructions.insert(0, self.instructions.pop())
+            self.set_up += 1
         return copy
 
     def _convert(self, value: _Value, result: _Value) -> None:
@@ -311,9 +320,12 @@ class _Sweep:
         else:
             loop = numpy_loop(op.ufunc, tuple(spec.dtype for spec in call.inputs))
         assert loop is not None
-        packed = op.ufunc is None  # Numba's loops use vectors only if every step is a unit
-        pairs = zip(slots, loop.dtypes, strict=False)
-        self._emit(loop, [*(self._operand(x, want, narrow, packed) for x, want in pairs), result])
+        operands = []
+        for slot, wanted in zip(slots, loop.dtypes, strict=False):
+            is_scalar = self._values[slot].port.is_constant and self.grid.blocks > 1
+            packed = op.ufunc is None or (is_scalar and op.ufunc in _SLOW_WITH_SCALARS)
+            operands.append(self._operand(slot, wanted, narrow, packed))
+        self._emit(loop, [*operands, result])
 
     def _reduce(self, call: Call, slot: int) -> None:
         ufunc, dtype = call.op.ufunc, call.output.dtype

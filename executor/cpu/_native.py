@@ -217,14 +217,16 @@ def _run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int
             for index in range(_word(stage, at.PORTS)):
                 cell, port = workspace + at.PORTS_AT + 8 * index, ports + index * port_bytes
                 _store(cell, _load(cell) + position * _word(port, at.PORT + axis))
-        for index in range(_word(stage, at.INSTRUCTIONS)):
+        set_up = _word(stage, at.SET_UP)
+        for index in range(0 if block == first else set_up, _word(stage, at.INSTRUCTIONS)):
             for stream in range(_word(stage, at.STREAMS)):
                 port = ports + stream * port_bytes
                 lines, ahead = _word(port, at.PREFETCH_LINES), _word(port, at.PREFETCH_AHEAD)
                 ahead += _word(workspace + at.PORTS_AT, stream) + index * lines * 64
                 for line in range(lines):
                     _prefetch(ahead + 64 * line)
-            if _execute(instructions + 8 * at.INSTRUCTION * index, workspace, rows, columns):
+            down, across = (block_rows, block_columns) if index < set_up else (rows, columns)
+            if _execute(instructions + 8 * at.INSTRUCTION * index, workspace, down, across):
                 return 1
     return 0
 

@@ -27,6 +27,11 @@ class Port(NamedTuple):
     column_stride: int = 0
     outer_strides: Shape = ()
 
+    @property
+    def is_constant(self) -> bool:
+        moves = self.row_stride or self.column_stride or any(self.outer_strides)
+        return self.source != at.SCRATCH and not moves
+
 
 class Operand(NamedTuple):
     """How an instruction moves from a port's address."""
@@ -88,7 +93,11 @@ class Stage:
     """One sweep, encoded, with the range of bytes that it touches from each of its bindings."""
 
     def __init__(
-        self, grid: Grid, instructions: Sequence[Instruction], sharing: int = at.NOBODY
+        self,
+        grid: Grid,
+        instructions: Sequence[Instruction],
+        sharing: int = at.NOBODY,
+        set_up: int = 0,
     ) -> None:
         self.sharing = sharing if grid.blocks > 1 else at.NOBODY
         self.loops = [instruction.loop for instruction in instructions]
@@ -96,6 +105,9 @@ class Stage:
         self.written: set[int] = set()
         for instruction in instructions:
             self._note_reach(grid, instruction)
+        for each in instructions[:set_up]:  # these run as on the first block, wherever they start
+            fixed = (x.port.source < 0 or x.port.is_constant for x in each.operands)
+            _require(all(fixed), "set-up that moves")
         used = dict.fromkeys(operand.port for each in instructions for operand in each.operands)
         streams = _streams(grid, used) if grid.prefetch else {}
         ports = {port: index for index, port in enumerate({**streams, **used})}
@@ -103,7 +115,7 @@ class Stage:
         axes = len(grid.outer)
         words = [grid.blocks, self.sharing, grid.halvings, grid.rows, grid.columns]
         words += [grid.block_rows, grid.block_columns, axes, len(ports), len(streams)]
-        words += [len(instructions), *grid.outer]
+        words += [set_up, len(instructions), *grid.outer]
         for port in ports:
             words += [port.source, port.offset, port.row_stride, port.column_stride]
             ahead = streams.get(port, 0)

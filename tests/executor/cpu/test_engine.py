@@ -68,7 +68,7 @@ SHAPES = [
 def test_a_chain_with_scalars_and_several_results(shape, dtype):
     def chain(xp, a, b):
         middle = xp.tanh(a * b + 0.5)
-        return xp.exp(-middle) / (b * b + 1) - a, middle, xp.abs(a) ** 2.5
+        return xp.exp(-middle) / (b * b + 1) - a, middle, xp.minimum(xp.maximum(a, 0) ** 2.5, 9)
 
     check(chain, draw(shape, dtype), draw(shape, dtype, 1))
 
