@@ -6,6 +6,7 @@ from . import _linalg_rules as _linalg_rules
 from . import _nn_rules as _nn_rules
 from . import _reduction_rules as _reduction_rules
 from . import _structure_rules as _structure_rules
+from ._checker import check_gradients
 from ._custom import custom_gradient, define_gradient, recompute_grad
 from ._forward import ForwardAccumulator
 from ._functions import grad, jvp, value_and_grad, vjp
@@ -15,6 +16,7 @@ from ._tape import GradientTape
 __all__ = [
     "ForwardAccumulator",
     "GradientTape",
+    "check_gradients",
     "custom_gradient",
     "define_gradient",
     "grad",

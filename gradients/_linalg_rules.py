@@ -34,7 +34,7 @@ def _or_zeros(g: Tensor | None, like: Tensor) -> Tensor:
 def _lower_half(x: Tensor) -> Tensor:
     """The lower triangle, with its diagonal halved."""
     side, dtype = x.shape[-1], np.finfo(x.dtype).dtype
-    return x * (np.tri(side, dtype=dtype) - np.eye(side, dtype=dtype) / 2)
+    return ops.multiply(x, np.tri(side, dtype=dtype) - np.eye(side, dtype=dtype) / 2)
 
 
 def _folded(g: Tensor) -> Tensor:
