@@ -10,7 +10,7 @@ from ._ambient import quiet
 from ._failures import Failure, logger
 from ._node import Event, Node, count_references
 from ._op import Kind
-from ._program import Instruction, Program
+from ._program import Halt, Instruction, Program
 from ._queue import Queue
 
 # A batch cannot be cancelled and settles only at its end. Cutting before a product loses no
@@ -83,11 +83,15 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
         node.value, on_engine = quiet().run(_compute_alone, node, threads)
     except BaseException as error:
         assert node.call is not None
+        if not (node.call.op.user_code or isinstance(error, Exception)):
+            raise
+        if isinstance(error, Halt) and node.parts is not None:
+            node.parts.halt = error
+        cause = error.error if isinstance(error, Halt) else error
         if not node.call.op.user_code:
-            if not isinstance(error, Exception):
-                raise
-            error.__traceback__ = None  # only our own frames, which would pin the operands
-        node.failure = Failure.raised(error, node)
+            cause.__traceback__ = None  # only our own frames, which would pin the operands
+        node.failure = Failure.raised(cause, node)
+        del cause
     _finish(queue, node, 1, on_engine)
 
 

@@ -82,7 +82,7 @@ def _bind_body(op: Op, inputs: tuple[Spec, ...], attributes: Attrs, body: Body) 
     calls = [call for call, _ in body.program.instructions]
     cost = sum(call.cost for call in calls)
     inline = cost < HAND_OFF_NS and all(call.inline for call in calls)
-    batchable = not body.output.parts and all(call.batchable for call in calls)
+    batchable = not body.several and all(call.batchable for call in calls)
     return Call(op, attributes, inputs, body.output, body.interpret, cost, inline, batchable, body)
 
 

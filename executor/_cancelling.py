@@ -18,7 +18,7 @@ def queued_nodes() -> list[Node]:
 def cancel(nodes: Iterable[Node]) -> None:
     """Cancel those that have not started, and their dependents."""
     with LOCK:
-        doomed = [node for node in nodes if _is_waiting(node)]
+        doomed = [node.whole or node for node in nodes if _is_waiting(node)]
         try:
             _cancel(doomed)
         except BaseException:
@@ -32,7 +32,7 @@ def cancel(nodes: Iterable[Node]) -> None:
 def _cancel(doomed: list[Node]) -> None:
     for node in doomed:
         node.failure = node.failure or Failure.cancelled(node)
-    if any(node.has_dependents for node in doomed):
+    if any(node.has_dependents or node.parts for node in doomed):
         _add_dependents(doomed)
     _remove(doomed)
 
@@ -44,6 +44,9 @@ def abandon_all(outcome: Callable[[Node], Failure]) -> None:
         queue.runner = None
         for event in (*queue.marks, *queue.line, *queue.nodes):
             event.waiters = None
+        for node in queue.nodes:
+            for part in node.parts.nodes if node.parts else ():
+                part.waiters = None
         queue.line.clear()
         queue.barriers.clear()
     for node in nodes:
@@ -60,8 +63,10 @@ def _add_dependents(doomed: list[Node]) -> None:
     gone = set(doomed)
     for node in queued_nodes():
         if node not in gone and _is_waiting(node):
-            needed = node.inputs[node.is_write :]  # a write falls back on an earlier version
-            source = next((s for s in needed if type(s) is Node and s in gone), None)
+            updated = node.updated  # a write falls back on an earlier version
+            inputs = (s for at, s in enumerate(node.inputs) if at not in updated)
+            needed = (s.whole or s for s in inputs if type(s) is Node)
+            source = next((s for s in needed if s in gone), None)
             if source is not None:
                 node.failure = source.failure
                 gone.add(node)

@@ -7,13 +7,12 @@ import logging
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ._clients import Client
 from ._node import LOCK, Node, now
-from ._status import AbortedError, CancelledError, Status
+from ._status import AbortedError, CancelledError, Status, add_note
 
 if TYPE_CHECKING:
     from ._queue import Queue
@@ -46,7 +45,7 @@ class Failure:
 
     @classmethod
     def raised(cls, exception: BaseException, node: Node) -> "Failure":
-        _note(exception, f"in {node}")
+        add_note(exception, f"in {node}")
         return cls(exception, node)
 
     @classmethod
@@ -197,7 +196,7 @@ def deliver(failure: Failure, client: Client | None) -> None:
         _open.pop(failure, None)
     if failure.skipped:
         effects = "effect was" if failure.skipped == 1 else "effects were"
-        _note(failure.exception, f"{failure.skipped} later {effects} skipped because of it")
+        add_note(failure.exception, f"{failure.skipped} later {effects} skipped because of it")
         failure.skipped = 0
 
 
@@ -241,14 +240,9 @@ def as_one(failures: Sequence[Failure]) -> BaseException:
 def add_notes(exception: BaseException, failures: Iterable[Failure]) -> None:
     others = [failure for failure in failures if failure.exception is not exception]
     for failure in others[:_MAX_NOTES]:
-        _note(exception, f"also failed: {failure.where}: {failure.exception!r}")
+        add_note(exception, f"also failed: {failure.where}: {failure.exception!r}")
     if len(others) > _MAX_NOTES:
-        _note(exception, f"and {len(others) - _MAX_NOTES} more nodes failed")
-
-
-def _note(exception: BaseException, text: str) -> None:
-    with suppress(AttributeError):  # a frozen exception takes no notes
-        exception.add_note(text)
+        add_note(exception, f"and {len(others) - _MAX_NOTES} more nodes failed")
 
 
 def report(everything: bool = False) -> None:

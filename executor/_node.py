@@ -4,7 +4,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ._status import Origin
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ._clients import Client
     from ._failures import Failure
     from ._functions import Job
+    from ._parts import Parts
     from ._queue import Queue, Work
 
 LOCK = threading.RLock()
@@ -40,7 +41,8 @@ def acquire_politely() -> None:
 now: Callable[[], int] = itertools.count(1).__next__
 """The logical clock that orders submits and deliveries."""
 
-_OUR_PACKAGES = frozenset({"eagerly", "eagerly.ops", "eagerly.gradients"})
+_new = object.__new__
+OUR_PACKAGES = frozenset({"eagerly", "eagerly.ops", "eagerly.gradients"})
 
 
 class Event:
@@ -96,10 +98,12 @@ class Node(Event):
         "job",
         "nbytes",
         "offset",
+        "parts",
         "previous",
         "skipped_by",
         "value",
         "variable",
+        "whole",
         "work",
     )
 
@@ -134,14 +138,26 @@ class Node(Event):
         self.failure: Failure | None = None
         self.skipped_by: Failure | None = None
         self.callbacks: list[Callable[[], object]] | None = None
+        self.parts: Parts | None = None
+        self.whole: Node | None = None  # while it is a pending part of another node
         try:
             frame = sys._getframe(3)  # the two between are always ours, and each look costs 0.1 us
         except ValueError:
             frame = sys._getframe(1)
-        while frame.f_globals.get("__package__") in _OUR_PACKAGES and (outer := frame.f_back):
+        while frame.f_globals.get("__package__") in OUR_PACKAGES and (outer := frame.f_back):
             frame = outer
         self.code = frame.f_code
         self.offset = frame.f_lasti
+
+    def part(self) -> "Node":
+        """A node for one of this one's results. It skips the search for the submitting line."""
+        part = _new(Node)
+        part.queue, part.client, part.call, part.whole = self.queue, self.client, self.call, self
+        part.code, part.offset, part.seq, part.inputs = self.code, self.offset, 0, ()
+        part.done = part.is_effect = part.is_update = part.has_dependents = False
+        part.waiters = part.callbacks = part.job = part.parts = None
+        part.value = part.previous = part.failure = None
+        return part
 
     @property
     def name(self) -> str:
@@ -155,6 +171,11 @@ class Node(Event):
         return self.is_effect and self.is_update
 
     @property
+    def updated(self) -> Sequence[int]:
+        """The places of the inputs that it only builds a variable's next version on."""
+        return (0,) if self.is_write else () if self.parts is None else self.parts.updated
+
+    @property
     def value_failure(self) -> "Failure":
         """What readers of a failed node's value get: for a skipped write, what skipped it."""
         assert self.failure is not None
@@ -163,9 +184,9 @@ class Node(Event):
     def resolve_inputs(self) -> None:
         """Replace settled inputs by their values. A write builds on the last good version."""
         inputs = [resolve(source, self.seq) for source in self.inputs]
-        if self.is_effect and self.is_update:
-            while type(first := inputs[0]) is Node and first.done and first.is_write:
-                inputs[0] = resolve(first.previous, self.seq)
+        for at in self.updated if self.is_effect else ():
+            while type(version := inputs[at]) is Node and version.done and version.is_write:
+                inputs[at] = resolve(version.previous, self.seq)
         self.inputs = tuple(inputs)
 
     @property
@@ -186,6 +207,16 @@ def resolve(source: Any, when: float) -> Any:
         if not source.is_update or source.failure.delivery_time(source) >= when:
             break
         source = source.previous
+    return source
+
+
+def last_good(source: Any, failed: Node) -> Any:
+    """What takes the place of a failed update of `source`, once the failure is delivered."""
+    source = resolve(source, failed.seq)
+    if type(source) is Node and source.failure is failed.failure:
+        if source.is_update:
+            return source.previous
+        source.previous = None  # or a chain of dependents would pin one another
     return source
 
 

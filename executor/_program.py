@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import attrs
 
 from ._spec import Array, Spec, spec_of_parts
+from ._status import Origin, add_note
 
 if TYPE_CHECKING:
     from ._call import Call
@@ -15,6 +16,14 @@ Instruction: TypeAlias = tuple["Call", tuple[int, ...]]
 """A call and the slots of its operands."""
 
 Schedule: TypeAlias = list[tuple[int, Callable[..., Any], tuple[int, ...], list[int]]]
+
+
+class Halt(Exception):
+    """A traced function stopped because instruction `at` raised. Users only ever see `error`."""
+
+    def __init__(self, error: Exception, at: int, outputs: Sequence[Any]) -> None:
+        self.error, self.at = error, at
+        self.outputs = outputs  # None for those that were not reached
 
 
 class Program(NamedTuple):
@@ -66,12 +75,17 @@ class Program(NamedTuple):
             if at in last_uses or not call.batchable
         ]
 
-    def interpret(self, inputs: Sequence[Any], schedule: "Schedule | None" = None) -> list[Any]:
+    def interpret(self, inputs: Sequence[Any], body: "Body | None" = None) -> list[Any]:
         """The plain path: one NumPy call for each instruction, freeing values as they die."""
         values = self.slots(inputs)
         read = values.__getitem__
-        for at, run, slots, dead in schedule or self.schedule():
-            values[at] = run(*map(read, slots))
+        for at, run, slots, dead in self.schedule() if body is None else body.schedule:
+            try:
+                values[at] = run(*map(read, slots))
+            except Exception as error:
+                if body is not None:
+                    body.halt(error, at, [*map(read, self.outputs)])
+                raise
             for slot in dead:
                 values[slot] = None
         return [*map(read, self.outputs)]
@@ -84,6 +98,8 @@ class Body:
     program: Program
     constants: tuple[Array, ...]
     several: bool  # whether the op gives a tuple
+    origins: Sequence[Origin | None] = ()  # for a traced function, the line of each instruction
+    plans: dict[object, Any] = attrs.field(factory=dict, init=False)  # each back end's, for it
 
     @property
     def output(self) -> Spec:
@@ -94,40 +110,57 @@ class Body:
         return tuple(outputs) if self.several else outputs[0]
 
     def interpret(self, *operands: Array) -> Any:
-        return self.pack(self.program.interpret(operands + self.constants, self._schedule))
+        return self.pack(self.program.interpret(operands + self.constants, self))
+
+    def halt(self, error: Exception, at: int, outputs: Sequence[Any]) -> None:
+        """If this is a traced function, raise `Halt`, and note on `error` where it comes from."""
+        if self.origins:
+            error = error.error if isinstance(error, Halt) else error
+            call, origin = self.program.instructions[at][0], self.origins[at]
+            shapes = ", ".join(str(spec.shape) for spec in call.inputs)
+            place = f", traced at {origin}" if origin else ""
+            add_note(error, f"in {call.op.name} with input shapes {shapes}{place}")
+            raise Halt(error, at, outputs)
 
     @cached_property
-    def _schedule(self) -> Schedule:
+    def schedule(self) -> Schedule:
         return self.program.schedule()
 
 
-def flatten(program: Program) -> tuple[Program, tuple[Array, ...]]:
-    """Replace composites by their bodies and drop what nothing needs.
+class Flat(NamedTuple):
+    program: Program
+    constants: tuple[Array, ...]  # the bodies', which have become further inputs
+    sources: tuple[int, ...]  # for each instruction, the original one that it comes from
 
-    Also gives the bodies' constants, which become further inputs.
-    """
-    inputs, constants = list(program.inputs), list[Array]()
+
+def flatten(program: Program) -> Flat:
+    """Replace composites by their bodies and drop what nothing needs."""
+    inputs, constants, sources = list(program.inputs), list[Array](), list[int]()
     instructions: list[Instruction] = []
 
-    def splice(part: Program, operands: Sequence[int]) -> list[int]:
+    def splice(part: Program, operands: Sequence[int], source: int | None) -> list[int]:
         moved, needed = part.slots(operands), _needed(part)
         for at, (call, slots) in enumerate(part.instructions):
             if at not in needed:
                 continue
-            here = [moved[slot] for slot in slots]
-            if call.body is None or call.body.several:
+            here, body = [moved[slot] for slot in slots], call.body
+            if here and type(here[0]) is tuple:  # it takes one result of a body that was spliced
+                moved[at] = here[0][call.attrs["index"]]
+            elif body is None or (body.origins and not call.batchable):  # which names its own lines
                 moved[at] = len(instructions)
                 instructions.append((call, tuple(here)))
-                continue
-            added = call.body.program.inputs[len(here) :]
-            here += [~index for index in range(len(inputs), len(inputs) + len(added))]
-            inputs.extend(added)
-            constants.extend(call.body.constants)
-            (moved[at],) = splice(call.body.program, here)
+                sources.append(at if source is None else source)
+            else:
+                added = body.program.inputs[len(here) :]
+                here += [~index for index in range(len(inputs), len(inputs) + len(added))]
+                inputs.extend(added)
+                constants.extend(body.constants)
+                moved[at] = body.pack(splice(body.program, here, at if source is None else source))
         return [moved[slot] for slot in part.outputs]
 
-    outputs = splice(program, [~index for index in range(len(inputs))])
-    return Program(tuple(inputs), tuple(instructions), tuple(outputs)), tuple(constants)
+    outputs = splice(program, [~index for index in range(len(inputs))], None)
+    flat = Program(tuple(inputs), tuple(instructions), tuple(outputs))
+    return Flat(flat, tuple(constants), tuple(sources))
 
 
 def _needed(program: Program) -> set[int]:

@@ -101,6 +101,8 @@ class Queue:
         variable = node.variable
         if variable is not None:  # any sooner, and a write could depend on one that waits for room
             node.inputs, node.variable = (resolve(variable._source, seq), *node.inputs[1:]), None
+        if node.parts is not None:
+            node.parts.read_variables(node)
         for source in node.inputs:
             if type(source) is Node:
                 source.has_dependents = True
@@ -110,6 +112,8 @@ class Queue:
         self.nodes.append(node)
         if variable is not None:
             variable._source = node
+        elif node.parts is not None:
+            node.parts.write_variables()
 
     def fits(self, node: Node, reserved: int) -> bool:
         """Whether `node` may enter while `reserved` slots are kept for others."""

@@ -14,7 +14,7 @@ from ._ambient import Ambient, ambient, defaults
 from ._call import HAND_OFF_NS
 from ._clients import this_thread
 from ._failures import logger, overflow, record, report, skip
-from ._node import LOCK, Event, Node, acquire_politely, resolve
+from ._node import LOCK, Event, Node, acquire_politely, last_good
 from ._queue import Queue, active
 from ._scheduler import Scheduler
 from ._workers import workers
@@ -141,6 +141,8 @@ def _step(
             if head.failure is not None:
                 settle_failed(head)
             else:
+                if head.parts is not None:
+                    head.parts.settle(head)
                 queue.completed += not head.done
             head.done, head.inputs = True, ()
             if head.waiters:
@@ -215,14 +217,10 @@ def settle_failed(node: Node) -> None:
     failure, queue = node.failure, node.queue
     assert failure is not None
     if node.inputs and node.call is not None:
-        source = resolve(node.inputs[0], node.seq)
-        node.previous = source
-        if type(source) is Node and source.failure is failure:
-            if source.is_update:
-                node.previous = source.previous
-            else:
-                source.previous = None  # or a chain of dependents would pin one another
+        node.previous = last_good(node.inputs[0], node)
     record(node)
+    if node.parts is not None:
+        node.parts.settle(node)
     if node.job is not None:
         node.job.release(node)
     if not failure.owed:

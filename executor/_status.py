@@ -1,6 +1,7 @@
 """How a node ended: codes, statuses and the errors that eagerly itself raises."""
 
 import enum
+from contextlib import suppress
 from types import CodeType
 
 import attrs
@@ -46,6 +47,11 @@ class ClosedError(RuntimeError):
 
 class DeadlockError(RuntimeError):
     """The wait could never end."""
+
+
+def add_note(exception: BaseException, text: str) -> None:
+    with suppress(AttributeError):  # a frozen exception takes no notes
+        exception.add_note(text)
 
 
 _CODES: dict[type[BaseException], Code] = {

@@ -16,6 +16,7 @@ from ._dtypes import *  # noqa: F403
 from ._einsum import *  # noqa: F403
 from ._elementwise import *  # noqa: F403
 from ._erf import *  # noqa: F403
+from ._function import *  # noqa: F403
 from ._graph import *  # noqa: F403
 from ._indexing import *  # noqa: F403
 from ._inspection import *  # noqa: F403

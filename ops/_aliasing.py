@@ -17,6 +17,7 @@ from .._node import Node, count_references
 from .._op import Attrs, Op
 from .._submitting import mark_update
 from ._dispatch import apply, prepare
+from ._symbols import current_tracer
 from ._tensor import Tensor
 
 Step: TypeAlias = tuple[str, tuple[tuple[str, Any], ...]]
@@ -81,15 +82,17 @@ def refresh(tensor: Tensor) -> None:
     view = tensor._aliases
     assert type(view) is View
     fresh, active = view.base, ambient.get().interceptors
+    if leaves_trace := current_tracer() is not None and not fresh._is_traced():
+        active = ()  # it is a captured view, which outlives the trace
     # A tape that follows the base follows its views, even if they are next used outside its block.
     absent = [each for each in tuple(fresh._history or ()) if each not in active]
-    if absent:
+    if absent or leaves_trace:
         enter(interceptors=(*active, *absent))
     try:
         for link in view.chain():
             fresh = apply(link.op, fresh, **link.settings)
     finally:
-        if absent:
+        if absent or leaves_trace:
             leave()
     tensor._become(fresh)
     _enlist(tensor, view.base)
@@ -123,6 +126,8 @@ def update(base: Tensor, op: Op, /, *operands: Any, **settings: Any) -> None:
     if isinstance(base, ops.Variable):
         base._write(op, operands, settings)
         return
+    if (tracer := current_tracer()) is not None:
+        tracer.before_assignment(base)
     if base._aliases is not None and ambient.get().interceptors:
         _merge_watched_views(base)
     if not (base._spec.contiguous or base._spec.dense):

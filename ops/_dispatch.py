@@ -17,12 +17,14 @@ from .._ambient import (
     quiet,
     strict_errstate,
 )
-from .._call import PART, Call, bind
+from .._call import Call, bind
 from .._clients import current_client
 from .._node import Node
 from .._op import Attrs, Op
+from .._parts import Parts
 from .._spec import Array, Spec, spec_like, spec_of
 from .._submitting import submit
+from ._symbols import Symbol, current_tracer
 from ._tensor import Tensor
 
 Operand: TypeAlias = Tensor | ArrayLike
@@ -115,13 +117,23 @@ def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -
                 if spec.parts:
                     return tuple(map(Tensor, value, spec.parts))  # type: ignore[return-value]
                 return Tensor(value, spec)
+    node = new_node(current, call, sources)
+    if specs := call.output.parts:
+        parts = Parts(node, len(specs))
+        submit(node)
+        return tuple(map(Tensor, parts.results, specs))  # type: ignore[return-value]
+    submit(node)
+    return Tensor(node, call.output)
+
+
+def new_node(current: Ambient, call: Call, sources: Sequence[Any]) -> Node:
+    for source in sources:
+        if type(source) is Symbol:
+            raise source.misplaced()
+    queue = current.queue or defaults.queue
     node = Node(queue, current_client(), current.work, tuple(sources), call.nbytes, call)
     node.errstate = strict_errstate()
-    submit(node)
-    if call.output.parts:
-        calls = (bind(PART, (call.output,), (("index", i),)) for i in range(len(call.output.parts)))
-        return tuple([_launch(current, part, (node,), False) for part in calls])  # type: ignore[return-value]
-    return Tensor(node, call.output)
+    return node
 
 
 def prepare(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[Any], bool]:
@@ -185,11 +197,17 @@ def _scalar_array(value: complex, spec: Spec) -> Array:
     return quiet().run(np.array, value, spec.dtype)
 
 
-def _intercept(current: Ambient, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+def up_to_date(operands: Sequence[Any]) -> list[Any]:
+    """Operands as interceptors get them."""
     tensors = [x if type(x) in _SCALARS else ops.asarray(x) for x in operands]
     for tensor in tensors:
         if isinstance(tensor, Tensor):
             tensor._current()
+    return tensors
+
+
+def _intercept(current: Ambient, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+    tensors = up_to_date(operands)
     below = Ambient(current.queue, current.work, current.interceptors[:-1], current.node)
     token = ambient.set(below)
     try:
@@ -200,4 +218,7 @@ def _intercept(current: Ambient, op: Op, operands: Sequence[Any], attrs: Attrs) 
 
 def constant(array: Array) -> Tensor:
     """A tensor of an array that nothing else will write to."""
-    return Tensor(array, spec_like(array))
+    tensor = Tensor(array, spec_like(array))
+    if (tracer := current_tracer()) is not None:
+        tracer.note_made(tensor)
+    return tensor

@@ -10,6 +10,7 @@ from .._spec import Array, DType, Shape, Spec, spec_like
 from ._device import CPU, Device, DeviceLike, check_device
 from ._methods import ArrayMethods
 from ._protocols import Protocols
+from ._symbols import Symbol, current_tracer
 
 if TYPE_CHECKING:
     from ._aliasing import Aliases
@@ -70,14 +71,15 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
 
     def _snapshot(self) -> "Tensor":
         """The present value under another name, which later writes to this one leave alone."""
-        twin = Tensor(self._source, self._spec)
+        tracer = current_tracer()  # which must learn whose value a captured twin has
+        twin = Tensor(self._source if tracer is None else tracer.symbol(self), self._spec)
         twin._history = self._history
         return twin
 
     @staticmethod
-    def _present(value: Array) -> Array:
+    def _present(value: Any) -> Array:
         if type(value) is not np.ndarray:
-            raise TypeError("a traced tensor has no value")
+            raise Symbol.unreadable(value)
         view = value.view()
         view.setflags(False)  # type: ignore[call-arg]  # `write=` takes twice as long
         return view

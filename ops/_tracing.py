@@ -3,22 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
-
 from .._ambient import Ambient, ambient
 from .._call import PART, Call, bind
 from .._op import Attrs, Op
 from .._program import Body, Instruction, Program
 from .._spec import Array, Spec
 from ._dispatch import prepare
+from ._symbols import Symbol
 from ._tensor import Tensor
-
-
-@attrs.frozen(eq=False)
-class Symbol:
-    """The source of a traced tensor."""
-
-    slot: int
 
 
 class Tracer:

@@ -24,10 +24,11 @@ from .._submitting import submit
 from .._waiting import block, deadline_of, suspend
 from ._conversion import PACK, asarray
 from ._declare import composite
-from ._dispatch import Operand, apply, prepare
+from ._dispatch import Operand, apply, new_node, prepare, up_to_date
 from ._elementwise import ADD, SUBTRACT, as_operand
 from ._examples import Example, Sampler
 from ._operators import check_storable, keeps_spec
+from ._symbols import current_tracer
 from ._tensor import Tensor
 
 __all__ = ["Variable"]
@@ -132,6 +133,8 @@ class Variable(Tensor):
         trainable: bool | None = None,
         name: str | None = None,
     ) -> None:
+        if (tracer := current_tracer()) is not None:
+            raise TypeError(f"a variable cannot be made while {tracer.scope.name} is traced")
         value = asarray(initial_value, dtype=dtype)
         if not value._spec.known:
             value.result()
@@ -152,10 +155,12 @@ class Variable(Tensor):
     def _write(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Write:
         """Make `op(latest version, *operands)` the next version. It must have the same spec."""
         current, latest, write = ambient.get(), self._source, Write()
+        if (tracer := current_tracer()) is not None:
+            write._source = tracer.write_variable(self, op, up_to_date(operands), attrs)
+            return write
         queue = current.queue or defaults.queue
         call, sources, ready = prepare(op, (Tensor(latest, self._spec), *operands), attrs)
-        errstate = strict_errstate()
-        if ready and call.inline and queue.idle and errstate is None:
+        if ready and call.inline and queue.idle and strict_errstate() is None:
             try:
                 write._source = quiet().run(call.run, *sources)
             except Exception:
@@ -166,10 +171,11 @@ class Variable(Tensor):
                         self._source = write._source
                         queue.inline += 1
                         return write
+        node = new_node(current, call, sources)
         sources[0] = latest = None  # queueing fills it in, and a hold would prevent overwriting
-        node = Node(queue, current_client(), current.work, tuple(sources), call.nbytes, call)
+        node.inputs = tuple(sources)
         node.is_effect = node.is_update = True
-        node.variable, node.errstate, write._source = self, errstate, node
+        node.variable, write._source = self, node
         submit(node)
         return write
 

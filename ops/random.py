@@ -22,6 +22,7 @@ from ._axes import int_tuple
 from ._declare import opaque
 from ._dispatch import Operand, apply, constant
 from ._examples import Example, Sampler
+from ._symbols import current_tracer
 from ._tensor import Tensor
 
 __all__ = [
@@ -42,7 +43,7 @@ __all__ = [
 Seed: TypeAlias = int | Sequence[int] | None
 Size: TypeAlias = int | Sequence[int] | None
 
-_KEY_DTYPE = np.dtype(np.uint64)
+KEY_DTYPE = np.dtype(np.uint64)
 _INT64 = np.dtype(np.int64)
 
 _lock = threading.Lock()  # guards every generator's count of keys
@@ -94,7 +95,7 @@ def _distribution(
 
     def keyed_example(draw: Sampler) -> Example:
         operands, attrs = example(draw)
-        return [draw.array((4,), _KEY_DTYPE, 0, 2**62), *operands], attrs
+        return [draw.array((4,), KEY_DTYPE, 0, 2**62), *operands], attrs
 
     return opaque(f"random_{name}", reference, rule, cost=total_cost, example=keyed_example)
 
@@ -192,16 +193,25 @@ class Generator:
     """
 
     def __init__(self, seed: Seed = None) -> None:
+        if (tracer := current_tracer()) is not None:
+            tracer.note_made(self)
         self.seed(seed)
 
     def seed(self, seed: Seed = None) -> None:
         """Start again from an integer, a sequence of integers, or with None, fresh entropy."""
+        self._refuse_in_trace("seeded")
         if seed is None:
             secret = os.urandom(16)
         else:
             secret = b",".join(b"%x" % word for word in int_tuple(seed))
         with _lock:
             self._secret, self._seeded, self._count = secret, seed is not None, 0
+
+    def _refuse_in_trace(self, action: str) -> None:
+        if (tracer := current_tracer()) is not None and not tracer.has_made(self):
+            raise TypeError(
+                f"a generator from outside {tracer.scope.name} cannot be {action} in it"
+            )
 
     def _next_digest(self) -> bytes:
         with _lock:
@@ -214,6 +224,7 @@ class Generator:
 
     def spawn(self, n_children: int) -> "list[Generator]":
         """Independent generators: one for each thread makes draws from threads repeatable too."""
+        self._refuse_in_trace("spawned")
         children = [Generator() for _ in range(n_children)]
         for child in children:
             child._secret, child._seeded = self._next_digest(), self._seeded
@@ -333,7 +344,13 @@ class Generator:
 
 def _next_key(generator: Generator) -> Tensor:
     """The one source of the keys that draws are made from."""
-    return constant(np.frombuffer(generator._next_digest(), _KEY_DTYPE).copy())
+    tracer = current_tracer()
+    # One that the function itself seeds gives the same keys on every call, as it would untraced.
+    if tracer is not None and (
+        tracer.outer or not (generator._seeded and tracer.has_made(generator))
+    ):
+        return tracer.key_from(generator)
+    return constant(np.frombuffer(generator._next_digest(), KEY_DTYPE).copy())
 
 
 def default_rng(seed: Seed | Generator = None) -> Generator:

@@ -13,7 +13,7 @@ from . import _layout as at
 from ._crew import Crew
 from ._loops import numpy_loop
 from ._memory import allocate
-from ._planning import Plan, plan
+from ._planning import Plan, make_plan, plan
 from ._table import Grid, Instruction, Operand, Port, Stage, Table
 
 
@@ -33,17 +33,21 @@ class Engine:
     def run_call(self, call: Call, inputs: Sequence[Any], threads: int) -> tuple[Any, int]:
         """`run`, for one call; which from now on is left to the engine on its callers too."""
         body = call.body or _body_of(call)
-        prepared = plan(body.program)
+        prepared = body.plans.get(self)
+        if prepared is None:  # a traced function's plan lasts as long as the function does
+            prepared = body.plans[self] = (make_plan if body.origins else plan)(body.program)
         if call.quick is not call.run and prepared.covered:
             call.quick = partial(self._run_on_caller, prepared, body)
             call.inline = call.inline or prepared.cost < HAND_OFF_NS
-        outputs, covered = self._follow(prepared, (*inputs, *body.constants), threads)
+        outputs, covered = self._follow(prepared, (*inputs, *body.constants), threads, body)
         return body.pack(outputs), min(covered, 1)
 
     def _run_on_caller(self, prepared: Plan, body: Body, *operands: Any) -> Any:
-        return body.pack(self._follow(prepared, operands + body.constants, 1)[0])
+        return body.pack(self._follow(prepared, operands + body.constants, 1, body)[0])
 
-    def _follow(self, prepared: Plan, inputs: Sequence[Any], threads: int) -> tuple[list[Any], int]:
+    def _follow(
+        self, prepared: Plan, inputs: Sequence[Any], threads: int, body: Body | None = None
+    ) -> tuple[list[Any], int]:
         program, covered = prepared.program, prepared.covered
         values = program.slots((*inputs, *prepared.constants))
         for step in prepared.steps:
@@ -66,7 +70,13 @@ class Engine:
                 del arrays
             for slot in calls:
                 call, operands = program.instructions[slot]
-                values[slot] = call.run(*[values[operand] for operand in operands])
+                try:
+                    values[slot] = call.run(*[values[operand] for operand in operands])
+                except Exception as error:
+                    if body is not None:
+                        reached = [values[output] for output in program.outputs]
+                        body.halt(error, prepared.sources[slot], reached)
+                    raise
             for slot in step.dead:
                 values[slot] = None
         return [values[slot] for slot in program.outputs], covered

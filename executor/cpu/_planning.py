@@ -42,14 +42,14 @@ class Step:
 class Plan:
     program: Program  # with no composites
     constants: tuple[Array, ...]
+    sources: tuple[int, ...]  # for each instruction, the original one that it comes from
     steps: Sequence[Step]
     covered: int  # how many of the original instructions the tables stand for
     cost: float  # nanoseconds; infinite if it must not run on a caller
 
 
-@lru_cache(maxsize=128)
-def plan(original: Program) -> Plan:
-    program, constants = flatten(original)
+def make_plan(original: Program) -> Plan:
+    program, constants, sources = flatten(original)
     last_uses = program.last_uses()
 
     def step(members: list[int]) -> Step:
@@ -70,7 +70,11 @@ def plan(original: Program) -> Plan:
         call.cost - covers(call) * 0.9 * PYTHON_CALL_NS if call.inline else math.inf
         for call, _ in program.instructions
     )
-    return Plan(program, constants, steps, count if any(s.table for s in steps) else 0, cost)
+    count *= any(each.table for each in steps)
+    return Plan(program, constants, sources, steps, count, cost)
+
+
+plan = lru_cache(maxsize=128)(make_plan)
 
 
 def _with_table(step: Step, whole: Program) -> Step:

@@ -1,0 +1,208 @@
+"""Recording a user's function as a `Graph`: its ops, what it captures, its draws and its writes."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import numpy as np
+
+from .._ambient import enter, leave, numpy_errstate, strict_errstate
+from .._call import PART, Call, bind
+from .._op import Attrs, Op
+from .._spec import Array, Spec, spec_like, spec_of
+from .._status import Origin
+from .._steps import Step
+from ._declare import composite
+from ._dispatch import prepare
+from ._examples import Example, Sampler
+from ._graph import Effect, Graph, Input
+from ._symbols import Scope, Symbol, current_tracer, user_line
+from ._tensor import Tensor
+from ._variable import Variable
+from .random import KEY_DTYPE, Generator
+
+# Caches of calls and plans outlive a function, and with them its constants. So larger arrays are
+# operands, which only the function holds.
+_MAX_CONSTANT_BYTES = 1024
+
+
+def _two_alike(draw: Sampler) -> Example:
+    shape, dtype = draw.shape(), draw.dtype("fc")
+    return [draw.array(shape, dtype), draw.array(shape, dtype)], {}
+
+
+@composite("reread", reference=lambda value, variable: value, example=_two_alike)
+def REREAD(value: Tensor, variable: Tensor) -> Tensor:
+    """A read of what was written to a variable. Its gradient goes to the variable."""
+    return value
+
+
+class GraphTracer:
+    """The interceptor at the bottom of the stack while a function, branch or loop is traced."""
+
+    def __init__(self, name: str) -> None:
+        self.scope = Scope(name)
+        self.outer = current_tracer()
+        self.has_custom_gradient = False
+        self._inputs: list[Input] = []
+        self._steps: list[Step] = []
+        self._effects: list[Effect] = []
+        self._arguments: set[Tensor] = set()
+        self._captured: dict[int, Symbol] = {}  # by the id of a tensor that an input holds
+        self._made_here: set[object] = set()
+        self._versions: dict[Variable, tuple[Symbol, Symbol]] = {}  # the first and the latest
+        self._scalars: dict[tuple[Spec, bytes], int] = {}
+        self._errstate = numpy_errstate.get(None)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        enter(interceptors=(self,))
+        try:
+            yield
+        finally:
+            leave()
+            self.scope.is_open = False
+
+    def argument(self, spec: Spec, name: str = "", free: tuple[int, ...] = ()) -> Tensor:
+        tensor = Tensor(self._add(Input(spec, None, name, free)), spec)
+        self._arguments.add(tensor)
+        return tensor
+
+    def variable_argument(self, like: Variable, name: str = "") -> Variable:
+        """Stands for whichever variable each call passes."""
+        variable = object.__new__(Variable)
+        Tensor.__init__(variable, symbol := self._add(Input(like._spec, None, name)), like._spec)
+        variable.trainable, variable.name = like.trainable, like.name
+        self._versions[variable] = symbol, symbol
+        return variable
+
+    def _add(self, given: Input) -> Symbol:
+        self._inputs.append(given)
+        return Symbol(-len(self._inputs), self.scope)
+
+    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+        if numpy_errstate.get(None) is not self._errstate and strict_errstate():
+            raise NotImplementedError(
+                f"{self.scope.name} cannot be traced with `np.errstate` inside it, at "
+                f"{user_line()}; put that around the call"
+            )
+        symbols = [self.symbol(x) if type(x) is Tensor else None for x in operands]
+        call, sources, _ = prepare(op, operands, attrs)
+        slots = [
+            self._scalar(source) if symbol is None else symbol.slot
+            for symbol, source in zip(symbols, sources, strict=True)
+        ]
+        result = self._record(call, tuple(slots), origin := user_line())
+        if not call.output.parts:
+            return result
+        parts = (bind(PART, (call.output,), (("index", i),)) for i in range(len(call.output.parts)))
+        return tuple([self._record(part, (result._source.slot,), origin) for part in parts])
+
+    def _record(self, call: Call, slots: tuple[int, ...], origin: Origin) -> Tensor:
+        self._steps.append(Step(call.op, tuple(call.attrs.items()), slots, origin))
+        return Tensor(Symbol(len(self._steps) - 1, self.scope, origin), call.output)
+
+    def _scalar(self, value: Array) -> int:
+        key = spec_like(value), value.tobytes()
+        if key not in self._scalars:
+            self._scalars[key] = self._add(Input(key[0], value)).slot
+        return self._scalars[key]
+
+    def symbol(self, tensor: Tensor) -> Symbol:
+        """What stands for `tensor` in this trace. One from outside is captured."""
+        source = tensor._source
+        if type(source) is Symbol:
+            if source.scope is self.scope:
+                return source
+            self._check_visible(source)
+        elif not tensor._spec.known:
+            tensor.result()
+            tensor._current()
+        if id(tensor) not in self._captured:
+            self._captured[id(tensor)] = self._add(Input(tensor._spec, tensor))
+        return self._captured[id(tensor)]
+
+    def _check_visible(self, symbol: Symbol) -> None:
+        if self.outer is None:
+            raise symbol.misplaced()
+        if symbol.scope is not self.outer.scope:
+            self.outer._check_visible(symbol)
+
+    def note_made(self, made: object) -> None:
+        """Hear of a constant or a generator that the function itself has made."""
+        self._made_here.add(made)
+
+    def has_made(self, made: object) -> bool:
+        return made in self._made_here or (self.outer is not None and self.outer.has_made(made))
+
+    def before_assignment(self, tensor: Tensor) -> None:
+        """Refuse to write to a tensor that the caller can see."""
+        source = tensor._source
+        if type(source) is Symbol and source.scope is self.scope:
+            if tensor not in self._arguments:
+                return
+        elif tensor in self._made_here:
+            if symbol := self._captured.pop(id(tensor), None):  # so far it had the old value
+                self._replace(symbol.slot, Tensor(source, tensor._spec))
+            tensor._source = self._add(Input(tensor._spec, Tensor(source, tensor._spec)))
+            return
+        raise TypeError(
+            f"{user_line()} assigns to a tensor from outside {self.scope.name}, or to a view of "
+            "one, which a trace cannot do; work on a `copy()` and return it, or use a variable"
+        )
+
+    def _replace(self, slot: int, source: Any) -> None:
+        self._inputs[~slot] = attrs.evolve(self._inputs[~slot], source=source)
+
+    def key_from(self, generator: Generator) -> Tensor:
+        spec = spec_of((4,), KEY_DTYPE)
+        return Tensor(self._add(Input(spec, generator)), spec)
+
+    def _versions_of(self, variable: Variable) -> tuple[Symbol, Symbol]:
+        if variable not in self._versions:
+            if type(variable._source) is Symbol:
+                self._check_visible(variable._source)
+            symbol = self._add(Input(variable._spec, variable, variable.name or ""))
+            self._versions[variable] = symbol, symbol
+        return self._versions[variable]
+
+    def read_variable(self, variable: Variable, value: Tensor) -> None:
+        first, latest = self._versions_of(variable)
+        if latest is not first and variable.dtype.kind in "fc":
+            call = bind(REREAD, (variable._spec,) * 2)
+            latest = self._record(call, (latest.slot, first.slot), user_line())._source
+        value._source = latest
+
+    def write_variable(
+        self, variable: Variable, op: Op, operands: Sequence[Any], attrs: Attrs
+    ) -> Symbol:
+        first, latest = self._versions_of(variable)
+        old = Tensor(latest, variable._spec)
+        latest = self.symbol(self.intercept(op, (old, *operands), attrs))
+        self._versions[variable] = first, latest
+        self._effects.append(Effect(first.slot, latest.slot, len(self._steps)))
+        return latest
+
+    def graph(self, outputs: tuple[int, ...]) -> Graph:
+        """End the trace. A small captured tensor that nothing else holds becomes a constant."""
+        self._made_here.clear()
+        for slot in range(-len(self._inputs), 0):
+            tensor = self._inputs[~slot].source
+            if type(tensor) is Tensor and _could_be_constant(tensor):
+                value, reference = tensor._source, weakref.ref(tensor)
+                self._replace(slot, value)
+                del tensor
+                if (alive := reference()) is not None:
+                    self._replace(slot, alive)
+        if self.outer is not None and self.has_custom_gradient:
+            self.outer.has_custom_gradient = True
+        steps, effects = tuple(self._steps), tuple(self._effects)
+        return Graph(tuple(self._inputs), steps, outputs, effects, self.scope.name)
+
+
+def _could_be_constant(tensor: Tensor) -> bool:
+    value = tensor._source
+    is_own = type(value) is np.ndarray and value.flags.writeable  # and not borrowed
+    return is_own and value.nbytes <= _MAX_CONSTANT_BYTES and not tensor._history
