@@ -16,7 +16,7 @@ from .._call import HAND_OFF_NS
 from .._node import Node, count_references
 from .._op import Attrs, Op
 from .._submitting import mark_update
-from ._dispatch import apply, prepare
+from ._dispatch import apply, prepare, up_to_date
 from ._symbols import current_tracer
 from ._tensor import Tensor
 
@@ -42,6 +42,7 @@ class View:
     op: Op
     settings: dict[str, Any]
     read_only: bool
+    indices: tuple[Tensor, ...] = ()  # operands of `op`, which then copies: see `take_pick`
 
     def chain(self) -> "list[View]":
         """The views that lead here, from the base on."""
@@ -56,12 +57,28 @@ Aliases: TypeAlias = View | Views
 
 def take_view(op: Op, x: Tensor, /, *, read_only: bool = False, **settings: Any) -> Tensor:
     """Apply a view op, and tie the result to `x` so that each sees writes to the other."""
-    result = apply(op, x, **settings)
+    return _tie(apply(op, x, **settings), x, op, settings, read_only, ())
+
+
+def take_pick(op: Op, x: Tensor, indices: Sequence[Tensor], /, **settings: Any) -> Tensor:
+    """`take_view` at a position that tensors give. It is a copy, which writes must put back."""
+    frozen = tuple([index._snapshot() for index in up_to_date(indices)])
+    return _tie(apply(op, x, *indices, **settings), x, op, settings, False, frozen)
+
+
+def _tie(
+    result: Tensor,
+    x: Tensor,
+    op: Op,
+    settings: dict[str, Any],
+    read_only: bool,
+    indices: tuple[Tensor, ...],
+) -> Tensor:
     parent = x._aliases
     if type(parent) is View:
-        view = View(parent.base, parent, op, settings, read_only or parent.read_only)
+        view = View(parent.base, parent, op, settings, read_only or parent.read_only, indices)
     else:
-        view = View(x, None, op, settings, read_only)
+        view = View(x, None, op, settings, read_only, indices)
     result._aliases = view
     _enlist(result, view.base)
     return result
@@ -90,12 +107,20 @@ def refresh(tensor: Tensor) -> None:
         enter(interceptors=(*active, *absent))
     try:
         for link in view.chain():
-            fresh = apply(link.op, fresh, **link.settings)
+            fresh = apply(link.op, fresh, *link.indices, **link.settings)
     finally:
         if absent or leaves_trace:
             leave()
     tensor._become(fresh)
     _enlist(tensor, view.base)
+
+
+def retrace(x: Tensor, links: Sequence[View]) -> Tensor:
+    """The view of `x` that `links` lead to."""
+    for link in links:
+        taken = apply(link.op, x, *link.indices, **link.settings)
+        x = _tie(taken, x, link.op, link.settings, link.read_only, link.indices)
+    return x
 
 
 def locate(tensor: Tensor) -> tuple[Tensor, tuple[Step, ...]]:

@@ -10,7 +10,7 @@ import numpy as np
 from .._call import stand_in
 from .._op import registry
 from .._spec import UNKNOWN, Array, DType, Shape, Spec, spec_following
-from ._aliasing import Step, View, detached, locate, take_view, update
+from ._aliasing import Step, View, detached, locate, retrace, take_pick, take_view, update
 from ._axes import one_axis, with_length
 from ._conversion import asarray
 from ._declare import CHEAP, composite, opaque
@@ -36,15 +36,15 @@ _SCALARS = (bool, int, float, complex)
 _PICK_NS = 3.0  # for each element of an index array
 
 
-def _parse(key: Any) -> tuple[Key, list[Any]]:
+def _parse(items: tuple[Any, ...]) -> tuple[Key, list[Any]]:
     """What stood between the brackets, as a `Key` and its index operands."""
     entries: list[Entry] = []
     indices = []
-    for item in key if isinstance(key, tuple) else (key,):
+    for item in items:
         if type(item) is int or item is None:
             entries.append(item)
         elif type(item) is slice:
-            entries.append((_bound(item.start), _bound(item.stop), _bound(item.step)))
+            entries.append(_bounds(item))
         elif isinstance(item, Tensor):
             entries.append(ARRAY)
             indices.append(asarray(item))
@@ -62,8 +62,13 @@ def _parse(key: Any) -> tuple[Key, list[Any]]:
     return tuple(entries), indices
 
 
-def _bound(value: SupportsIndex | None) -> int | None:
-    return None if value is None else operator.index(value)
+def _bounds(item: slice) -> Entry:
+    start, stop, step = item.start, item.stop, item.step
+    return (
+        start if start is None else operator.index(start),
+        stop if stop is None else operator.index(stop),
+        step if step is None else operator.index(step),
+    )
 
 
 def _index_tensor(index: Any) -> Tensor:
@@ -73,35 +78,60 @@ def _index_tensor(index: Any) -> Tensor:
     return tensor
 
 
-def _integers_as_operands(x: Tensor, key: Key, indices: list[Any]) -> tuple[Key, list[Any]]:
-    """Move a key of integers into the operands, so that a loop over elements binds its op once."""
-    for entry in key:
-        if type(entry) is not int:
-            return key, indices
-    integers: list[Any] = list(key)
-    if x._spec.known:
-        for axis, length in enumerate(x._spec.shape[: len(key)]):
-            check_bounds(integers[axis], axis, length)
-    return (ARRAY,) * len(key), integers
+def _names_element(x: Tensor, items: tuple[Any, ...]) -> bool:
+    """Whether there is an integer for each axis. As operands, they bind the op once for a loop."""
+    shape = x._spec.shape
+    if len(items) != len(shape):
+        return False
+    for item in items:
+        if type(item) is not int:
+            return False
+    for axis, length in enumerate(shape):
+        if not -length <= items[axis] < length and x._spec.known:
+            check_bounds(items[axis], axis, length)
+    return True
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. As in NumPy it is a view, unless the key has arrays or names a single element."""
-    key, indices = _parse(key)
-    if len(key) == x._spec.ndim:
-        key, indices = _integers_as_operands(x, key, indices)
-    if indices or not (key or x._spec.ndim):
-        return apply(TAKE, x, *indices, key=key)
-    return take_view(SLICE, x, key=key)
+    if _names_element(x, items := key if isinstance(key, tuple) else (key,)):
+        return apply(TAKE, x, *items, key=(ARRAY,) * len(items))
+    key, indices = _parse(items)
+    if not indices:
+        if len(key) == x._spec.ndim and _names_element(x, key):  # by NumPy's integers
+            return getitem(x, key)
+        return take_view(SLICE, x, key=key)
+    if not indices[0].ndim and _picks_view(x, items, key):
+        return take_pick(TAKE, x, indices, key=key)
+    return apply(TAKE, x, *indices, key=key)
+
+
+def _picks_view(x: Tensor, items: tuple[Any, ...], key: Key) -> bool:
+    """Whether the arrays in a key are 0-d integer tensors, which stand for NumPy's scalars."""
+    arrays = [item for item, entry in zip(items, key, strict=True) if entry == ARRAY]
+    if not all(isinstance(i, Tensor) and not i.ndim and i.dtype.kind in "iu" for i in arrays):
+        return False
+    return len(key) != x.ndim or any(type(entry) is not int and entry != ARRAY for entry in key)
 
 
 def setitem(x: Tensor, key: Any, value: Operand) -> None:
     """`x[key] = value`."""
-    key, indices = _parse(key)
+    _write(x, *_parse(key if isinstance(key, tuple) else (key,)), value)
+
+
+def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
     base, path = locate(x)
+    if type(value) is Tensor and _is_slice(value, x, key, indices):
+        return  # the end of `x[key] += y`, which has already written through the view
+    if path and type(view := x._aliases) is View:
+        links = view.chain()
+        for at, link in enumerate(links):
+            if link.indices:
+                whole = retrace(base, links[:at])
+                part = apply(TAKE, whole, *link.indices, **link.settings)
+                _write(retrace(part, links[at + 1 :]), key, indices, value)
+                return _write(whole, link.settings["key"], link.indices, part)
     if type(value) is Tensor:
-        if _is_slice(value, x, key):
-            return  # the end of `x[key] += y`, which has already written through the view
         value = detached(value, base)
     elif type(value) not in _SCALARS or x._spec.dtype != base._spec.dtype:  # through `real`
         value = asarray(value, dtype=x.dtype if type(value) in (*_SCALARS, list, tuple) else None)
@@ -109,16 +139,17 @@ def setitem(x: Tensor, key: Any, value: Operand) -> None:
         raise TypeError(f"assign: {value.dtype} values do not fit {x.dtype}; take `real` first")
     if indices:
         indices = [detached(index, base) for index in indices]
-    key, indices = _integers_as_operands(x, key, indices)
+    elif _names_element(x, key):
+        key, indices = (ARRAY,) * len(key), key
     update(base, ASSIGN, value, *indices, path=path, key=key)
 
 
-def _is_slice(value: Tensor, x: Tensor, key: Key) -> bool:
+def _is_slice(value: Tensor, x: Tensor, key: Key, indices: Sequence[Tensor]) -> bool:
     view = value._aliases
     return (
         type(view) is View
-        and view.op is SLICE
-        and view.settings["key"] == key
+        and view.settings.get("key") == key
+        and all(i._current() is j._current() for i, j in zip(view.indices, indices, strict=True))
         and (view.base is x if view.parent is None else view.parent is x._aliases)
     )
 
@@ -131,11 +162,11 @@ def _selection_cost(x: Spec, shape: Shape, indices: Sequence[Spec]) -> float:
 
 def _take(x: Array, *indices: Array, key: Key) -> Any:
     # `np.take` is faster than brackets and gives C order, but copies all of a strided operand.
-    axis = len(key) - 1
-    along_one_axis = len(indices) == 1 and key[axis] == ARRAY and key.count(WHOLE) == axis
-    if along_one_axis and indices[0].dtype.kind == "i" and x.flags.c_contiguous and x.size:
-        return x.take(indices[0], axis)
-    return x[numpy_key(key, indices)]
+    if len(indices) == 1 and indices[0].ndim and indices[0].dtype.kind == "i":
+        axis = len(key) - 1
+        if key[axis] == ARRAY and key.count(WHOLE) == axis and x.flags.c_contiguous and x.size:
+            return x.take(indices[0], axis)
+    return x[indices if len(key) == len(indices) else numpy_key(key, indices)]
 
 
 def _draw_selection(draw: Sampler, kinds: str = "biufc") -> tuple[Array, Array, int]:

@@ -110,6 +110,8 @@ def _splits_part(x: Tensor, shape: Shape) -> bool:
         return False
     spec = part.base._spec
     for link in part.chain():
+        if link.indices:
+            return False  # writes go through a packed copy anyway
         if link.op.kind is Kind.VIEW:
             spec = bind(link.op, (spec,), tuple(link.settings.items())).output
     return not (spec.contiguous or _has_view(spec, shape))

@@ -146,6 +146,8 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
         if type(value) is not np.ndarray:
             return f"<Tensor {self._spec} {'traced' if snapshot._is_traced() else state}>"
         for step in steps:
+            if step.indices:  # which may be pending, or out of range
+                return f"<Tensor {self._spec} pending>"
             assert step.op.reference is not None
             value = step.op.reference(value, **step.settings)
         values = np.array2string(np.asarray(value), separator=", ", prefix="Tensor(")

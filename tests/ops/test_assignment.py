@@ -174,3 +174,26 @@ def test_a_broadcast_and_its_views_are_read_only():
     for target in (wide, wide[0]):
         with pytest.raises(ValueError, match="read-only"):
             target[0] = 1
+
+
+@pytest.mark.parametrize("queued", [False, True])
+def test_a_0d_integer_tensor_indexes_as_an_integer_does(gate, queued):
+    def program(xp):
+        x, order = xp.reshape(xp.arange(24.0), (2, 3, 4)), xp.asarray([2, 0, 1])
+        position = xp.argmin(order)
+        plane, column, element = x[position], x.T[position, 1:], x[position, 0, position]
+        position += 1
+        for k in order:
+            plane[k][k] = -1
+            x[0, k] += 10
+        plane.T[order[0]][1:] *= 2
+        column[...] = column[::-1]
+        x[1, 0] = 7
+        repr(plane)
+        return x, plane, column, element
+
+    shut = gate() if queued else None
+    results = program(eg)
+    if shut:
+        shut.open()
+    assert [x.tolist() for x in results] == [x.tolist() for x in program(np)]
