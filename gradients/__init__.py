@@ -6,6 +6,7 @@ from . import _linalg_rules as _linalg_rules
 from . import _nn_rules as _nn_rules
 from . import _reduction_rules as _reduction_rules
 from . import _structure_rules as _structure_rules
+from . import _traced_rules as _traced_rules
 from ._checker import check_gradients
 from ._custom import custom_gradient, define_gradient, recompute_grad
 from ._forward import ForwardAccumulator

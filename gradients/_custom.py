@@ -8,6 +8,7 @@ from .. import ops
 from .._ambient import ambient
 from ..ops._custom import CustomOp
 from ..ops._declare import is_built_in
+from ..ops._symbols import current_tracer
 from ..ops._tensor import Tensor
 from ._backward import differentiate
 from ._log import is_followed, logging, override, run_again
@@ -66,7 +67,11 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         pair = function(*args, **kwargs)
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
             raise TypeError(f"{name} must return its result and a function for its gradient")
-        return map_leaves(lambda leaf: _frozen(ops.asarray(leaf)), pair[0]), pair[1]
+        result = map_leaves(lambda leaf: _frozen(ops.asarray(leaf)), pair[0])
+        if (tracer := current_tracer()) is not None:
+            operands = [leaf for leaf in leaves(args) if type(leaf) is Tensor]
+            result = map_leaves(lambda leaf: tracer.note_custom_gradient(leaf, operands), result)
+        return result, pair[1]
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

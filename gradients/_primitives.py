@@ -48,7 +48,7 @@ def stop_gradient(x: Any, /) -> Any:
 def isolated(x: Tensor) -> Tensor:
     """A value equal to `x` that can be watched apart from it, and still leads back to it."""
     x._current()
-    return apply(IDENTITY, x) if x._history else Tensor(x._source, x._spec)
+    return apply(IDENTITY, x) if x._history else Tensor(x._snapshot()._source, x._spec)
 
 
 def _scale_one(a: Any, b: Any) -> Any:

@@ -9,6 +9,7 @@ from . import linalg as linalg
 from . import nn as nn
 from . import random as random
 from ._arranging import *  # noqa: F403
+from ._control import *  # noqa: F403
 from ._conversion import *  # noqa: F403
 from ._creation import *  # noqa: F403
 from ._custom import *  # noqa: F403

@@ -15,7 +15,7 @@ from .._spec import Array, Spec, spec_like, spec_of
 from .._status import Origin
 from .._steps import Step
 from ._declare import composite
-from ._dispatch import prepare
+from ._dispatch import apply, prepare
 from ._examples import Example, Sampler
 from ._graph import Effect, Graph, Input
 from ._symbols import Scope, Symbol, current_tracer, user_line
@@ -36,6 +36,12 @@ def _two_alike(draw: Sampler) -> Example:
 @composite("reread", reference=lambda value, variable: value, example=_two_alike)
 def REREAD(value: Tensor, variable: Tensor) -> Tensor:
     """A read of what was written to a variable. Its gradient goes to the variable."""
+    return value
+
+
+@composite("custom_result", reference=lambda value, *operands: value, example=_two_alike)
+def CUSTOM_RESULT(value: Tensor, *operands: Tensor) -> Tensor:
+    """A result of a function with a custom gradient, so not to be differentiated op by op."""
     return value
 
 
@@ -160,7 +166,7 @@ class GraphTracer:
         spec = spec_of((4,), KEY_DTYPE)
         return Tensor(self._add(Input(spec, generator)), spec)
 
-    def _versions_of(self, variable: Variable) -> tuple[Symbol, Symbol]:
+    def versions_of(self, variable: Variable) -> tuple[Symbol, Symbol]:
         if variable not in self._versions:
             if type(variable._source) is Symbol:
                 self._check_visible(variable._source)
@@ -168,8 +174,16 @@ class GraphTracer:
             self._versions[variable] = symbol, symbol
         return self._versions[variable]
 
+    @property
+    def written(self) -> list[Variable]:
+        return [each for each, (first, latest) in self._versions.items() if latest is not first]
+
+    def note_custom_gradient(self, value: Tensor, operands: Sequence[Tensor]) -> Tensor:
+        self.has_custom_gradient = True
+        return apply(CUSTOM_RESULT, value, *operands)
+
     def read_variable(self, variable: Variable, value: Tensor) -> None:
-        first, latest = self._versions_of(variable)
+        first, latest = self.versions_of(variable)
         if latest is not first and variable.dtype.kind in "fc":
             call = bind(REREAD, (variable._spec,) * 2)
             latest = self._record(call, (latest.slot, first.slot), user_line())._source
@@ -178,7 +192,7 @@ class GraphTracer:
     def write_variable(
         self, variable: Variable, op: Op, operands: Sequence[Any], attrs: Attrs
     ) -> Symbol:
-        first, latest = self._versions_of(variable)
+        first, latest = self.versions_of(variable)
         old = Tensor(latest, variable._spec)
         latest = self.symbol(self.intercept(op, (old, *operands), attrs))
         self._versions[variable] = first, latest

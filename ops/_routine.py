@@ -26,6 +26,10 @@ from ._tensor import Tensor
 from ._variable import Variable
 from .random import Generator, _next_key
 
+# The gradient of a whole call computes the call again. With steps dearer than this, it is cheaper
+# for a tape to follow them one by one.
+_LIGHT_STEP_NS = 20_000
+
 _ambient_now = ambient.get
 
 
@@ -40,6 +44,10 @@ def body_of(graph: Graph, *specs: Spec) -> Body:
     return attrs.evolve(graph.bind(specs), origins=[step.origin for step in graph.steps])
 
 
+CALL = Op("call", Kind.COMPOSITE, rule=lambda *specs, graph: body_of(graph, *specs))
+"""A detached graph on its operands, with no writes. It is how a tape sees a call as one op."""
+
+
 def has_user_code(body: Body) -> bool:
     calls = [call for call, _ in body.program.instructions]
     return any(c.op.user_code or (c.body is not None and has_user_code(c.body)) for c in calls)
@@ -52,13 +60,16 @@ class Routine:
         self.graph, self._strict = graph, strict
         body, fed = graph.bind(), graph.fed
         effects = graph.effects if strict else _lasting(graph.effects, body)
-        rule = partial(body_of, attrs.evolve(detached(graph), effects=effects))
+        self._pure = attrs.evolve(detached(graph), effects=effects)
+        rule = partial(body_of, self._pure)
         self.op = Op(graph.name, Kind.COMPOSITE, rule=rule, user_code=has_user_code(body))
         self._count = len(graph.outputs)
         self._sources = [graph.inputs[~slot].source for slot in fed]
         self._places = [at for at, source in enumerate(self._sources) if source is None]
         self._draws = [at for at, x in enumerate(self._sources) if isinstance(x, Generator)]
         self._writes = bool(effects)
+        cost = sum(call.cost for call, _ in body.program.instructions)
+        self._is_light = cost < _LIGHT_STEP_NS * len(graph.steps) and not self.op.user_code
         self._accesses = _accesses(graph, effects)
 
     @cached_property
@@ -113,7 +124,7 @@ class Routine:
     def _intercepted(self, current: Ambient, operands: list[Any]) -> Sequence[Tensor]:
         if current_tracer() is not None:
             return self._inline(operands)
-        if not self._writes:
+        if not (self._writes or self._is_light):
             return apply_several(self.op, *operands)[: self._count] if self._count else ()
         # Only the launch can tell which versions the writes build on, so tapes hear afterwards.
         results, sources = self._launch(current, operands, strict_errstate() is None)
@@ -122,9 +133,9 @@ class Routine:
                 operands[at] = Tensor(sources[at], operand._spec)
                 for interceptor in current.interceptors:
                     interceptor.read_variable(operand, operands[at])
-        enter(interceptors=(_Launched(self.op, tuple(results)), *current.interceptors))
+        enter(interceptors=(_Launched(self._pure, tuple(results)), *current.interceptors))
         try:
-            return apply_several(self.op, *operands)[: self._count]
+            return apply_several(CALL, *operands, graph=self._pure)[: self._count]
         finally:
             leave()
 
@@ -172,11 +183,11 @@ def _run_now(
 class _Launched:
     """The interceptor below the tapes while they hear of a call that has been made."""
 
-    op: Op
+    graph: Graph
     results: tuple[Tensor, ...]
 
     def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
-        return self.results if op is self.op else apply(op, *operands, **attrs)
+        return self.results if attrs.get("graph") is self.graph else apply(op, *operands, **attrs)
 
     def read_variable(self, variable: Variable, value: Tensor) -> None:
         pass

@@ -353,7 +353,32 @@ def run_freely(statements, rng):
     return scope["seen"]
 
 
-RUNS = [run_in_long_batches, run_on_several_executors, run_freely]
+def run_traced(statements, rng):
+    """The whole program as one function, of some of its inputs. It captures the others."""
+    inputs = {
+        line: eval(line.split(" = ")[1], namespace(eg, None))
+        for line in statements
+        if " = new(" in line
+    }
+    passed = {line: x for line, x in inputs.items() if rng.random() < 0.7}
+
+    @eg.function
+    def program(passed):
+        scope = namespace(eg, eg.Tensor.copy)
+        for line in statements:
+            if line in inputs:
+                scope[line.split(" = ")[0]] = passed.get(line, inputs[line]).copy()
+            else:
+                exec(line, scope)
+        return scope["seen"]
+
+    first, again = ([x.numpy() for x in program(passed)] for _ in range(2))
+    for pair in zip(first, again, strict=True):
+        assert_same_bits(*pair)
+    return again
+
+
+RUNS = [run_in_long_batches, run_on_several_executors, run_freely, run_traced]
 """Each takes statements and a random generator, and gives the arrays that `see` read."""
 
 

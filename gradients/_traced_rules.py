@@ -1,0 +1,68 @@
+"""Gradients of traced functions and of `cond`. Each is traced too, and computes its own forward."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from .._spec import Spec
+from ..ops._control import COND, cond, shares
+from ..ops._function import Trace
+from ..ops._graph import Graph
+from ..ops._recording import CUSTOM_RESULT, REREAD, GraphTracer
+from ..ops._routine import CALL
+from ..ops._tensor import Tensor
+from ._backward import differentiate
+from ._primitives import like, zeros_as
+from ._replay import replay
+from ._table import differentiable
+
+
+def _pull_back(
+    graph: Graph, operands: Sequence[Tensor], needed: Sequence[bool], g: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    body = graph.bind([operand._spec for operand in operands])
+    return differentiate(lambda *given: replay(body, given), operands, needed, g)
+
+
+@lru_cache(maxsize=256)
+def _backward(graph: Graph, needed: tuple[bool, ...], specs: tuple[Spec | None, ...]) -> Trace:
+    """A function of the operands and then the results' gradients, of which `specs` has some."""
+    tracer = GraphTracer(f"the gradient of {graph.name}")
+    given: list[Any] = [spec and tracer.argument(spec) for spec in specs]
+    count = len(needed)
+    return Trace(tracer, partial(_pull_back, graph, given[:count], needed, given[count:]))
+
+
+def _call_rule(g: Any, needed: list[bool], operands: list[Tensor], graph: Graph) -> Any:
+    given = [*operands, *g]
+    specs = tuple([None if each is None else each._spec for each in given])
+    return _backward(graph, tuple(needed), specs)([each for each in given if each is not None])
+
+
+def _cond_rule(g: Any, needed: list[bool], operands: list[Any], branches: tuple[Graph, ...]) -> Any:
+    def backward(taken: int) -> list[Tensor | None]:
+        found = [[None] * len(each) for each in shares(branches, needed[1:])]
+        own = (shares(branches, each[1:])[taken] for each in (operands, needed))
+        found[taken] = _pull_back(branches[taken], *own, g)  # type: ignore[call-overload, call-arg]
+        return [
+            zeros_as(like(operand)) if wanted and share is None else share
+            for operand, wanted, share in zip(
+                operands, needed, [None, *found[0], *found[1]], strict=True
+            )
+        ]
+
+    return cond(operands[0], partial(backward, 0), partial(backward, 1))
+
+
+def _refuse_custom() -> None:
+    raise NotImplementedError(
+        "a custom gradient is Python code, which a graph does not hold; differentiate the "
+        "function itself, and keep the custom gradient out of a traced `cond`"
+    )
+
+
+differentiable(CALL, "*operands", together=_call_rule)
+for _form in COND:
+    differentiable(_form, "*operands", together=_cond_rule)
+differentiable(REREAD, "value, variable", variable=lambda g: g)
+differentiable(CUSTOM_RESULT, "*operands", together=_refuse_custom)

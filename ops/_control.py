@@ -1,0 +1,254 @@
+"""`cond` and `while_loop`: ops whose attributes are graphs. Neither waits for a value."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import attrs
+import numpy as np
+
+from .. import cpu
+from .._ambient import ambient, strict_errstate
+from .._call import Call, bind
+from .._op import Kind, Op
+from .._spec import Array, DType, Shape, Spec, spec_like
+from ._conversion import PACK, asarray
+from ._dispatch import Operand, apply, apply_several
+from ._function import Trace
+from ._graph import Graph
+from ._recording import GraphTracer
+from ._routine import CALL, detached, has_user_code
+from ._signatures import map_nest, walk
+from ._symbols import current_tracer
+from ._tensor import Tensor
+from ._variable import Variable, Write
+from .random import KEY_DTYPE, Generator, _next_key
+
+__all__ = ["cond", "while_loop"]
+
+
+@lru_cache(maxsize=256)
+def _bound(graph: Graph, specs: tuple[Spec, ...]) -> Call:
+    return bind.__wrapped__(CALL, specs, (("graph", graph),))
+
+
+def _runner(graph: Graph, arrays: Sequence[Array]) -> Callable[..., Any]:
+    """What runs `graph` on arrays like these."""
+    call = _bound(graph, tuple(map(spec_like, arrays)))
+    if strict_errstate() is not None:
+        return call.run
+    if call.inline:
+        return lambda *operands: call.quick(*operands)
+    return lambda *operands: cpu.run_call(call, operands, cpu.num_threads())[0]
+
+
+def shares(graphs: Sequence[Graph], operands: Sequence[Any]) -> tuple[Any, Any]:
+    """The operands of each of two graphs."""
+    count = len(operands) - len(graphs[1].fed)
+    return tuple(operands[:count]), tuple(operands[count:])
+
+
+def _cond_rule(pred: Spec, *specs: Spec, branches: tuple[Graph, Graph]) -> list[Any]:
+    true, false = (call.output.parts for call in map(_bound, branches, shares(branches, specs)))
+    if _types(true) != _types(false):
+        raise TypeError(f"cond: one branch gives {list(true)}, and the other {list(false)}")
+    return [(x.shape, x.dtype) for x in true] or [((), bool)]
+
+
+def _types(specs: Sequence[Spec]) -> list[tuple[Shape, DType]]:
+    return [(spec.shape, spec.dtype) for spec in specs]
+
+
+def _cond_cost(pred: Spec, *specs: Spec, branches: tuple[Graph, Graph]) -> float:
+    return max(call.cost for call in map(_bound, branches, shares(branches, specs)))
+
+
+def _run_cond(pred: Array, *arrays: Array, branches: tuple[Graph, Graph]) -> Any:
+    taken = int(not pred)
+    operands = shares(branches, arrays)[taken]
+    return _runner(branches[taken], operands)(*operands) or (np.array(not taken),)
+
+
+def _loop_rule(
+    *specs: Spec, graphs: tuple[Graph, Graph], carried: tuple[Shape, ...], keys: Shape
+) -> list[Any]:
+    before = [specs[places[-1]] for places in carried]
+    after = _bound(graphs[1], shares(graphs, specs)[1]).output.parts
+    if _types(before) != _types(after):
+        raise TypeError(f"while_loop: the body is given {before}, but gives {list(after)}")
+    return _types(before)
+
+
+def _run_loop(
+    *arrays: Array, graphs: tuple[Graph, Graph], carried: tuple[Shape, ...], keys: Shape
+) -> Any:
+    """`carried` has, for each result of the body, the operands that it replaces."""
+    values, count = list(arrays), len(graphs[0].fed)
+    test, body = map(_runner, graphs, shares(graphs, arrays))
+    for turn in itertools.count():
+        for at in keys:
+            digest = hashlib.blake2s(b"%b:%d" % (arrays[at].tobytes(), turn)).digest()
+            values[at] = np.frombuffer(digest, KEY_DTYPE)
+        if not test(*values[:count])[0]:
+            break
+        for places, value in zip(carried, body(*values[count:]), strict=True):
+            for at in places:
+                values[at] = value
+    return [values[places[-1]] for places in carried]
+
+
+def _both_forms(name: str, **options: Any) -> tuple[Op, Op]:
+    """The op for graphs of built-in ops, and for those with a user's code."""
+    return Op(name, Kind.OPAQUE, **options), Op(name, Kind.OPAQUE, user_code=True, **options)
+
+
+COND = _both_forms("cond", rule=_cond_rule, reference=_run_cond, cost=_cond_cost)
+WHILE_LOOP = _both_forms(
+    "while_loop", rule=_loop_rule, reference=_run_loop, cost=lambda *_, **__: math.inf
+)
+
+
+class _Block:
+    """A branch, or a loop's test or body, traced. `state` are the specs of its arguments."""
+
+    def __init__(self, name: str, run: Callable[..., Any], state: Sequence[Spec] = ()) -> None:
+        self.tracer = tracer = GraphTracer(name)
+        self.outputs: list[int] = []
+
+        def take_out(leaf: Any) -> Any:
+            if leaf is None or type(leaf) is Write:
+                return None
+            tensor = _packed(leaf)
+            self.outputs.append(tracer.symbol(tensor).slot)
+            return tensor._spec
+
+        with tracer.recording():
+            arguments = [tracer.argument(spec)._snapshot() for spec in state]  # free to assign to
+            self.specs = map_nest(take_out, run(*arguments))
+
+    def finish(self, written: Sequence[Variable]) -> Graph:
+        """Its graph, which gives the values of these variables instead of writing them."""
+        versions = [self.tracer.versions_of(variable)[1].slot for variable in written]
+        return attrs.evolve(self.tracer.graph((*self.outputs, *versions)), effects=())
+
+
+def _packed(value: Any) -> Tensor:
+    tensor = asarray(value)
+    tensor._current()
+    return tensor if tensor._spec.contiguous else apply(PACK, tensor)
+
+
+def _sources(graph: Graph) -> list[Any]:
+    return [graph.inputs[~slot].source for slot in graph.fed]
+
+
+def _submit(
+    forms: tuple[Op, Op],
+    graphs: Sequence[Graph],
+    sources: Sequence[Any],
+    written: Sequence[Variable],
+    /,
+    **settings: Any,
+) -> Sequence[Tensor]:
+    """Apply the op, and write its last results to variables. Gives the others."""
+    op = forms[any(has_user_code(graph.bind()) for graph in graphs)]
+    count = len(graphs[-1].outputs) - len(written)
+
+    def run() -> Sequence[Tensor]:
+        operands = [_next_key(x) if isinstance(x, Generator) else x for x in sources]
+        results = apply_several(op, *operands, **settings)
+        for variable, value in zip(written, results[count:], strict=False):
+            variable.assign(value)
+        return results[:count]
+
+    if written and current_tracer() is None:  # as one node, which no other write comes into
+        return Trace(GraphTracer(op.name), run)(())  # type: ignore[no-any-return]
+    return run()
+
+
+def _predicate(name: str, value: Any) -> Tensor:
+    pred = asarray(value)
+    if pred.dtype != bool or pred.size != 1:
+        raise TypeError(f"{name} needs one boolean to go by, not {pred._spec}")
+    return pred
+
+
+def _filled(specs: Any, results: Sequence[Tensor]) -> Any:
+    remaining = iter(results)
+    return map_nest(lambda spec: spec and next(remaining), specs)
+
+
+def _outline(specs: Any) -> list[tuple[str, str]]:
+    return [(path, repr(spec)) for path, spec in walk(specs)]
+
+
+def cond(
+    pred: Operand, true_fn: Callable[..., Any], false_fn: Callable[..., Any], /, *operands: Any
+) -> Any:
+    """`true_fn(*operands)` if `pred` is true, and otherwise `false_fn(*operands)`.
+
+    Unless `pred` is a Python or NumPy boolean, both functions are traced, and the ops of one run
+    when its value is known. They must return the same nest, with the same shapes and dtypes.
+    """
+    if isinstance(pred, bool | np.bool):
+        return (true_fn if pred else false_fn)(*operands)
+    pred = _predicate("cond", pred)
+    true, false = (_Block("a branch of cond", partial(f, *operands)) for f in (true_fn, false_fn))
+    if _outline(true.specs) != _outline(false.specs):
+        raise TypeError(f"cond: one branch gives {true.specs}, and the other {false.specs}")
+    custom = true.tracer.has_custom_gradient or false.tracer.has_custom_gradient
+    if custom and ambient.get().interceptors and current_tracer() is None:
+        return (true_fn if pred else false_fn)(*operands)  # a tape must see that Python code run
+    written = list(dict.fromkeys([*true.tracer.written, *false.tracer.written]))
+    graphs = true.finish(written), false.finish(written)
+    sources = [pred, *_sources(graphs[0]), *_sources(graphs[1])]
+    branches = tuple(map(detached, graphs))
+    return _filled(true.specs, _submit(COND, graphs, sources, written, branches=branches))
+
+
+def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], state: Any, /) -> Any:
+    """Replace `state` by `body_fn(*state)` for as long as `cond_fn(*state)` is true, and give it.
+
+    A state that is no list or tuple is passed as one argument. Each function is traced once, and
+    the body must keep the state's nest, shapes and dtypes.
+    """
+    is_spread = isinstance(state, list | tuple)
+    given = map_nest(lambda x: x if x is None else _packed(x), state if is_spread else (state,))
+    tensors = [leaf for _, leaf in walk(given) if leaf is not None]
+    specs = map_nest(lambda leaf: None if leaf is None else leaf._spec, given)
+
+    def run_test(*arguments: Tensor) -> Tensor:
+        return _predicate("while_loop", cond_fn(*_filled(specs, arguments)))
+
+    def run_body(*arguments: Tensor) -> Any:
+        result = body_fn(*_filled(specs, arguments))
+        return result if is_spread and isinstance(result, list | tuple) else (result,)
+
+    carried_specs = [tensor._spec for tensor in tensors]
+    test = _Block("the test of while_loop", run_test, carried_specs)
+    body = _Block("the body of while_loop", run_body, carried_specs)
+    if _outline(specs) != _outline(body.specs):
+        raise TypeError(f"while_loop: the body is given {specs}, but gives {body.specs}")
+    if test.tracer.written:
+        raise TypeError("while_loop: the test cannot write to a variable; do that in the body")
+    written = body.tracer.written
+    if not tensors and not written:
+        raise ValueError("while_loop: the body changes no tensor of the state and no variable")
+    graphs = test.finish(()), body.finish(written)
+    sources = [x for graph in graphs for x in (*tensors, *_sources(graph)[len(tensors) :])]
+    carried = [(at, len(graphs[0].fed) + at) for at in range(len(tensors))]
+    places = [tuple([at for at, x in enumerate(sources) if x is each]) for each in written]
+    results = _submit(
+        WHILE_LOOP,
+        graphs,
+        sources,
+        written,
+        graphs=tuple(map(detached, graphs)),
+        carried=(*carried, *places),
+        keys=tuple([at for at, x in enumerate(sources) if isinstance(x, Generator)]),
+    )
+    final = _filled(specs, results)
+    return final if is_spread else final[0]
