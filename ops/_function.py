@@ -3,6 +3,7 @@
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -74,6 +75,7 @@ class Trace:
         self.graph = optimize(tracer.graph(tuple(outputs)))
         self.variables = {x.source for x in self.graph.inputs if isinstance(x.source, Variable)}
         self.has_custom_gradient = tracer.has_custom_gradient
+        self.watches: list[object] = []  # drop it from its cache when an object in its key dies
         self._routine = Routine(self.graph)
 
     def __call__(self, arguments: Sequence[Tensor]) -> Any:
@@ -157,10 +159,14 @@ class Function(Generic[P, R]):
                     trace = self._traces[key] = self._record(bound, given, tensors, captured)
         finally:
             self._turns.pop(key, None)
-        keys = list(self._traces)
-        dead = [old for old in keys if any(type(x) is Identity and x() is None for x in old)]
-        for old in dead or keys[:-MAX_TRACES]:
-            self._traces.pop(old, None)
+        traces = self._traces
+        trace.watches = [
+            weakref.ref(part(), lambda _: traces.pop(key, None))
+            for part in key
+            if type(part) is Identity
+        ]
+        for old in list(traces)[:-MAX_TRACES]:
+            traces.pop(old, None)
         return trace
 
     def _record(
