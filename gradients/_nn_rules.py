@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from .._spec import Array, DType, Shape, Spec
+from .._spec import Array, Shape, Spec, dense_strides, spec_like, spec_of
 from ..ops import _convolution as images
 from ..ops import nn
 from ..ops._axes import with_length
@@ -76,17 +76,23 @@ differentiable(nn.CROSS_ENTROPY, "logits, labels", logits=_cross_entropy_rule)
 differentiable(nn.LAYER_NORM, "x, *affine", together=_layer_norm_rule)
 
 
+def _overlap_add_rule(x: Spec, *, axis: int, length: int, **_: int) -> Spec:
+    """`axis` goes outermost in memory, so that each addition runs over long blocks."""
+    shape = with_length(x.shape[:-1], axis, length)
+    order = [axis, *(each for each in x.axis_order if each not in (axis, x.ndim - 1))]
+    return spec_of(shape, x.dtype, dense_strides(shape, x.dtype.itemsize, order))
+
+
 def _overlap_add(x: Array, *, axis: int, length: int, stride: int, dilation: int) -> Array:
-    result = np.zeros(with_length(x.shape[:-1], axis, length), x.dtype)
+    result = _overlap_add_rule(spec_like(x), axis=axis, length=length).empty()
+    result.fill(0)
     for offset in range(x.shape[-1]):
         start = offset * dilation
-        places = slice(start, start + x.shape[axis] * stride, stride)
-        result[*[slice(None)] * axis, places] += x[..., offset]
+        places = result[*[slice(None)] * axis, start : start + x.shape[axis] * stride : stride]
+        part = np.empty_like(places)  # NumPy copies across layouts faster than it adds
+        part[...] = x[..., offset]
+        places += part
     return result
-
-
-def _overlap_add_rule(x: Spec, *, axis: int, length: int, **_: int) -> tuple[Shape, DType]:
-    return with_length(x.shape[:-1], axis, length), x.dtype
 
 
 def _overlap_add_example(draw: Sampler) -> Example:

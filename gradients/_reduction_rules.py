@@ -23,8 +23,8 @@ def attains(x: Tensor, extreme: Tensor) -> Tensor:
 
 
 def share_evenly(g: Tensor, winners: Tensor, axis: Shape) -> Tensor:
-    count = ops.sum(winners, axis=axis, keepdims=True, dtype=ops.result_type(g, ops.float32))
-    return ops.where(winners, g / count, 0)
+    shares = ops.astype(winners, ops.result_type(g, ops.float32))
+    return scale(g / ops.sum(shares, axis=axis, keepdims=True), shares)
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axis: Shape, keepdims: bool) -> Tensor:

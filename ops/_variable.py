@@ -191,6 +191,8 @@ class Variable(Tensor):
     def _fitting(self, name: str, value: Operand) -> Any:
         """`value` as an operand. Broadcasting all but a scalar would hide mistakes."""
         operand = as_operand(value)
+        if isinstance(value, list | tuple) and (operand.dtype.kind, self.dtype.kind) == ("i", "u"):
+            operand = asarray(value, dtype=self.dtype)  # Python's integers have no signedness
         if type(operand) is Tensor and operand.shape not in (self._spec.shape, ()):
             raise ValueError(f"{name}: a value of shape {operand.shape} does not fit {self._label}")
         return operand
@@ -215,6 +217,11 @@ class Variable(Tensor):
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self._read())
+
+    def conj(self) -> Tensor:
+        return self._read().conj()
+
+    conjugate = conj
 
     # Without their setters, which would write to a copy.
     real = property(lambda self: self._read().real)

@@ -40,6 +40,11 @@ CASES = {
         [[[5, 5], [5, 1]]],
         [[[1, 1], [1, 0]]],
     ),
+    "pooling nothing but padding": (
+        lambda x: nn.max_pool2d(x, 2, padding=1, dilation=2),
+        [[[1]]],
+        [[[0]]],
+    ),
     "padding takes no share": (lambda x: nn.max_pool2d(x, 3, padding=1), [[[-INF]]], [[[1]]]),
     "unique shares ties": (lambda x: eg.unique_values(x) * [1, 4], [3, 1, 3], [2, 1, 2]),
     "sort keeps ties in order": (lambda x: eg.sort(x) * [1, 2, 3], [5, 5, 0], [2, 3, 1]),
@@ -104,6 +109,12 @@ CASES = {
 def test_a_gradient_follows_its_convention(function, x, expected):
     tolerance = 1e-15 * (np.abs(expected).max() >= 0.5)
     assert_allclose(gradient(function, x).numpy(), expected, 1e-6, tolerance)
+
+
+@pytest.mark.parametrize("function", [eg.erf, nn.gelu])
+def test_ops_for_single_precision_alone_agree_with_double(function):
+    x = np.linspace(-6, 6, 97)  # differences in float32 would pass an error of a thousandth
+    assert_allclose(gradient(function, x.astype("f")), gradient(function, x), atol=1e-6)
 
 
 def test_a_derivative_that_does_not_exist_is_a_late_error():

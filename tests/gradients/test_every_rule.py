@@ -15,7 +15,7 @@ from eagerly.gradients._table import table
 from eagerly.ops._dispatch import apply
 from eagerly.ops._examples import Sampler
 
-EXAMPLES = int(os.environ.get("EAGERLY_GRADIENT_EXAMPLES", "2"))
+EXAMPLES = int(os.environ.get("EAGERLY_GRADIENT_EXAMPLES", "4"))
 DOUBLES = [np.dtype("d"), np.dtype("D")]
 
 NOT_DIFFERENTIABLE = {

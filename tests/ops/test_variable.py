@@ -106,6 +106,7 @@ def test_shape_and_dtype_are_fixed_and_checked_at_the_call(release):
     release()
     assert v.numpy().dtype == np.float32 and v.numpy().flags.c_contiguous
     assert_array_equal(v, np.full((2, 3), 2))
+    assert eg.Variable(np.uint8([0])).assign([7]).result() == 7
 
 
 def test_a_cheap_write_runs_on_the_caller_and_queued_ones_share_a_batch(gate):
