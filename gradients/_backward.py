@@ -6,36 +6,17 @@ from typing import Any
 import numpy as np
 
 from .. import ops
+from .._ambient import ambient
 from .._op import Attrs, Op
 from .._spec import DType, Spec, spec_of
 from ..ops._dispatch import _scalar_array, apply_binary
 from ..ops._elementwise import ADD
 from ..ops._tensor import History, Tensor
 from ._primitives import fit, isolated, like, scale
+from ._record import Record, Seeds, Steps
 from ._recorder import Recorder
+from ._repeats import run_if_repeated
 from ._table import FIRST_OPERAND, Derivative, Rule
-
-
-class Record:
-    """One application of an op. With no parents, it stands for something watched."""
-
-    __slots__ = ("attrs", "derivative", "histories", "operands", "out", "parents")
-
-    def __init__(
-        self,
-        derivative: Derivative | None = None,
-        parents: Sequence["Record | None"] = (),
-        histories: Sequence[History] = (),
-        operands: Sequence[Any] = (),
-        attrs: Any = None,
-        out: Any = None,
-    ) -> None:
-        self.derivative = derivative  # None for one of several results, whose index is `attrs`
-        self.parents = parents
-        self.histories = histories  # of the parents, to keep them on the tape
-        self.operands = operands  # values where a rule needs them, and otherwise specs
-        self.attrs = attrs
-        self.out = out  # without its history, which would make a cycle
 
 
 class Tape(Recorder):
@@ -91,36 +72,48 @@ class Tape(Recorder):
         record.out = tuple([part._snapshot() if plan.keeps_out else None for part in result])
 
     def backward(
-        self, seeds: Sequence[tuple[Record, Tensor]], sources: Sequence[Record | None], keep: bool
+        self, seeds: Seeds, sources: Sequence[Record | None], keep: bool
     ) -> dict[Record, Any]:
         """The gradient of each source that the seeds lead to; None where it is zero.
 
         Unless told to `keep` them, it frees each record as soon as it is done with it.
         """
-        wanted = {source for source in sources if source is not None}
-        needed, steps = set(wanted), []
-        for reference in self.histories[:]:
-            history = reference()
-            record = None if history is None else history.get(self)
-            if record is not None and not needed.isdisjoint(record.parents):
-                needed.add(record)
-                steps.append((record, history))
+        wanted = [source for source in sources if source is not None]
+        needed = set(wanted)
+        steps: Steps = []
+        histories = [reference() for reference in self.histories[:]]
         if not keep:
-            self.release()
-            for record in needed:
-                record.histories = ()
-        gradients: dict[Record, Any] = {}
-        for record, seed in seeds:
-            _accumulate(gradients, record, seed)
-        while steps:
-            record, history = steps.pop()
-            if record in gradients:
-                g = gradients[record] if record in wanted else gradients.pop(record)
-                _propagate(record, history, g, needed, gradients)
-            if not keep:
-                record.operands = record.parents = ()
-                record.out = record.derivative = None
-        return gradients
+            self.histories = []
+        for history in histories:
+            if history is not None:
+                record = history.get(self) if keep else history.pop(self, None)
+                if record is not None and not needed.isdisjoint(record.parents):
+                    needed.add(record)
+                    steps.append((record, history))
+        if seeds and not ambient.get().interceptors:
+            found = run_if_repeated(_walk, steps, seeds, wanted)
+            if found is not None:
+                return found
+        del needed, histories
+        return _walk(steps, seeds, wanted, keep)
+
+
+def _walk(steps: Steps, seeds: Seeds, sources: Sequence[Record], keep: bool) -> dict[Record, Any]:
+    """The backward pass, which uses up `steps`."""
+    wanted = set(sources)
+    needed = wanted.union([record for record, _ in steps])
+    gradients: dict[Record, Any] = {}
+    for record, seed in seeds:
+        _accumulate(gradients, record, seed)
+    while steps:
+        record, history = steps.pop()
+        if record in gradients:
+            g = gradients[record] if record in wanted else gradients.pop(record)
+            _propagate(record, history, g, needed, gradients)
+        if not keep:
+            record.operands = record.parents = record.histories = ()
+            record.out = record.derivative = None
+    return gradients
 
 
 def differentiate(

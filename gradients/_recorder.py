@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import ops
-from .._ambient import ambient, enter, leave
+from .._ambient import Ambient, ambient, leave
 from .._op import Attrs, Kind, Op
 from ..ops._dispatch import apply, apply_binary, constant, prepare
 from ..ops._tensor import History, Tensor
@@ -33,10 +33,12 @@ class Recorder:
         self._prune_at = _MIN_PRUNE_AT
 
     def start(self) -> None:
-        interceptors = ambient.get().interceptors
-        if self in interceptors:
+        outer = ambient.get()
+        if self in outer.interceptors:
             raise RuntimeError("this tape or accumulator is already recording here")
-        enter(interceptors=(*interceptors, self))
+        ambient.set(
+            Ambient(outer.queue, outer.work, (*outer.interceptors, self), outer.node, outer)
+        )
 
     stop = staticmethod(leave)
 

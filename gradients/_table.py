@@ -90,6 +90,11 @@ class Derivative:
     only_saves_memory: bool = False  # it gives what the ops that it stands for would
     plans: dict[tuple[bool, ...], Plan] = attrs.Factory(dict)
 
+    @property
+    def traceable(self) -> bool:
+        """Whether the ops that the rules apply depend on nothing but specs and attributes."""
+        return not (self.from_user or self.only_saves_memory)
+
     def rule_for(self, position: int) -> Rule | None:
         return self.rules[min(position, len(self.rules) - 1)]
 

@@ -11,8 +11,9 @@ from .._ambient import ambient, enter, leave
 from .._spec import spec_of
 from ..ops._dispatch import constant
 from ..ops._tensor import Tensor
-from ._backward import Record, Tape
+from ._backward import Tape
 from ._primitives import Like, after, fit, is_settled, like, zeros_as
+from ._record import Record
 from ._trees import leaves, leaves_as, paths, rebuild
 
 Unconnected: TypeAlias = Literal["error", "zeros", "none"]

@@ -4,23 +4,27 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
+_NESTS = (list, tuple, dict)
+
 
 def leaves(tree: Any) -> list[Any]:
     """Everything in `tree` that is not a container, in order."""
-    if not isinstance(tree, list | tuple | dict):
+    if not isinstance(tree, _NESTS):
         return [tree]
-    children = tree.values() if isinstance(tree, dict) else tree
-    return [leaf for child in children for leaf in leaves(child)]
+    found = []
+    for child in tree.values() if isinstance(tree, dict) else tree:
+        found += leaves(child) if isinstance(child, _NESTS) else [child]
+    return found
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, _NESTS):
+        return change(tree)
     if isinstance(tree, dict):
         rebuilt = copy.copy(tree)
         rebuilt.update({key: map_leaves(change, child) for key, child in tree.items()})
         return rebuilt
-    if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))([map_leaves(change, child) for child in tree])
-    return change(tree)
+    return getattr(tree, "_make", type(tree))([map_leaves(change, child) for child in tree])
 
 
 def rebuild(tree: Any, new_leaves: Iterable[Any]) -> Any:
@@ -31,7 +35,7 @@ def rebuild(tree: Any, new_leaves: Iterable[Any]) -> Any:
 
 def leaves_as(tree: Any, other: Any, name: str) -> list[Any]:
     """What `other` has in the place of each leaf of `tree`. Dicts are matched by key."""
-    if not isinstance(tree, list | tuple | dict):
+    if not isinstance(tree, _NESTS):
         return [other]
     if other is None:
         return [None] * len(leaves(tree))
@@ -48,7 +52,7 @@ def leaves_as(tree: Any, other: Any, name: str) -> list[Any]:
 
 def paths(tree: Any, name: str) -> list[str]:
     """How to reach each leaf, for messages."""
-    if not isinstance(tree, list | tuple | dict):
+    if not isinstance(tree, _NESTS):
         return [name]
     children = tree.items() if isinstance(tree, dict) else enumerate(tree)
     return [path for key, child in children for path in paths(child, f"{name}[{key!r}]")]

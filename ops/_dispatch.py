@@ -79,6 +79,8 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
         second, right_kind = right, type(right)
     call, current = op.calls.get((left_kind, right_kind)), _ambient_now()
     if call is None or current.interceptors:
+        if current.interceptors:
+            return _intercept(current, op, (left, right), {})  # type: ignore[no-any-return]
         return apply(op, left, right)
     if first is left:
         first = _scalar_array(left, call.inputs[0])
@@ -199,10 +201,13 @@ def _scalar_array(value: complex, spec: Spec) -> Array:
 
 def up_to_date(operands: Sequence[Any]) -> list[Any]:
     """Operands as interceptors get them."""
-    tensors = [x if type(x) in _SCALARS else ops.asarray(x) for x in operands]
-    for tensor in tensors:
-        if isinstance(tensor, Tensor):
-            tensor._current()
+    tensors = []
+    for x in operands:
+        if type(x) is not Tensor and type(x) not in _SCALARS:
+            x = x._read() if type(x) is ops.Variable else ops.asarray(x)
+        if type(x) is Tensor and not (type(x._source) is ndarray and x._spec.known):
+            x._current()
+        tensors.append(x)
     return tensors
 
 

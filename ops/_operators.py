@@ -21,6 +21,8 @@ _COMMON = frozenset({Tensor, bool, int, float, complex, np.ndarray, list, tuple}
 
 def _is_foreign(other: object) -> bool:
     """Whether to leave the operation to `other`, which Python then asks."""
+    if isinstance(other, Tensor):
+        return False
     kind = type(other)
     if getattr(kind, "__array_ufunc__", True) is None:  # NumPy's way for a type to opt out
         return True

@@ -23,6 +23,8 @@ ROWS = {
     "await": "executors:awaiting",
     "any-one-op": "one_op:any_one_op",
     "model": "model:model",
+    "train-step": "training:train_step",
+    "wide-net": "training:wide_net",
     "start": "executors:start",
     "memory": "scaling:memory",
     "flatness": "scaling:flatness",
