@@ -58,7 +58,7 @@ def _parse(items: tuple[Any, ...]) -> tuple[Key, list[Any]]:
             raise IndexError(f"{item!r} is no index: use integers, slices, None, ... or arrays")
         else:
             entries.append(ARRAY)
-            indices.append(_index_tensor(item))
+            indices.append(index_tensor(item))
     return tuple(entries), indices
 
 
@@ -71,7 +71,7 @@ def _bounds(item: slice) -> Entry:
     )
 
 
-def _index_tensor(index: Any) -> Tensor:
+def index_tensor(index: Any) -> Tensor:
     tensor = asarray(index)
     if isinstance(index, (list, tuple, range)) and not tensor.size:
         return asarray(np.empty(tensor.shape, np.intp))  # an empty list has no dtype of its own
@@ -297,7 +297,7 @@ SCATTER_ADD = opaque(
 
 
 def _integers(name: str, indices: Operand) -> Tensor:
-    tensor = _index_tensor(indices)
+    tensor = index_tensor(indices)
     if tensor.dtype.kind not in "iu":
         raise TypeError(f"{name}: indices must be integers, not {tensor.dtype}")
     return tensor

@@ -1,7 +1,7 @@
 # mypy: disable-error-code="misc"
 """The methods that a tensor shares with `ndarray`. They take NumPy's arguments, and never wait."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from numpy.typing import DTypeLike
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from ._dispatch import Operand
     from ._tensor import Tensor
 
+Order: TypeAlias = Literal["C", "F", "A", "K"]
+
 
 class ArrayMethods:
     """Part of `Tensor`."""
@@ -21,7 +23,7 @@ class ArrayMethods:
     @property
     def T(self: "Tensor") -> "Tensor":
         """A view with the axes reversed."""
-        return self.transpose()
+        return ops._shapes.reversed_axes(self)
 
     @property
     def mT(self: "Tensor") -> "Tensor":
@@ -48,40 +50,71 @@ class ArrayMethods:
             raise TypeError(f"a {self.dtype} tensor has no imaginary part to set")
         ops.imag(self)[...] = value
 
+    @property
+    def flat(self: "Tensor") -> "Tensor":
+        """The elements along one axis: a view, or a read-only copy if the layout has no view."""
+        try:
+            return ops.reshape(self, -1, copy=False)
+        except ValueError:
+            return ops.broadcast_to(self.flatten(), self.size)
+
     def astype(self: "Tensor", dtype: DTypeLike, *, copy: bool = True) -> "Tensor":
         """The values converted to `dtype`."""
         return ops.astype(self, dtype, copy=copy)
 
-    def copy(self: "Tensor") -> "Tensor":
-        """The same values in C order, tied to no other tensor."""
+    def copy(self: "Tensor", order: Order = "C") -> "Tensor":
+        """The same values, laid out in `order`, tied to no other tensor."""
+        if order == "K":
+            return self.astype(self.dtype)
+        if _is_fortran(self, order):
+            return self.T.copy().T
         return ops.asarray(self, copy=True)
 
     def fill(self: "Tensor", value: "Operand") -> None:
         """Assign `value` to every element."""
         self[...] = value
 
-    def reshape(self: "Tensor", *shape: Any, copy: bool | None = None) -> "Tensor":
+    def reshape(
+        self: "Tensor", *shape: Any, order: Order = "C", copy: bool | None = None
+    ) -> "Tensor":
         """The same elements in another shape, given as a tuple or as separate lengths."""
-        return ops.reshape(self, _gathered(shape), copy=copy)
+        if order != "C" and _is_fortran(self, order):
+            return ops.reshape(self.T, _gathered(shape)[::-1], copy=copy).T
+        return ops.reshape(self, shape[0] if len(shape) == 1 else shape, copy=copy)
 
-    def ravel(self: "Tensor") -> "Tensor":
-        """The elements along one axis: a view if they lie in C order, or else a copy."""
-        return ops.reshape(self, (-1,), copy=None if self._spec.contiguous else True)
+    def ravel(self: "Tensor", order: Order = "C") -> "Tensor":
+        """The elements along one axis: a view if they lie in that order, or else a copy."""
+        x = self if order == "C" else _in_order(self, order)
+        return ops.reshape(x, -1, copy=None if x._spec.contiguous else True)
 
-    def flatten(self: "Tensor") -> "Tensor":
+    def flatten(self: "Tensor", order: Order = "C") -> "Tensor":
         """A copy of the elements along one axis."""
-        return ops.reshape(self, (-1,), copy=True)
+        return ops.reshape(self if order == "C" else _in_order(self, order), -1, copy=True)
+
+    def diagonal(self: "Tensor", offset: int = 0, axis1: int = 0, axis2: int = 1) -> "Tensor":
+        """A read-only view in which two axes give way to their diagonal, which comes last."""
+        return ops.linalg.diagonal(ops.moveaxis(self, (axis1, axis2), (-2, -1)), offset=offset)
+
+    def trace(
+        self: "Tensor",
+        offset: int = 0,
+        axis1: int = 0,
+        axis2: int = 1,
+        dtype: DTypeLike | None = None,
+    ) -> "Tensor":
+        """The sum along `diagonal`."""
+        return ops.sum(self.diagonal(offset, axis1, axis2), axis=-1, dtype=dtype)
 
     def transpose(self: "Tensor", *axes: Any) -> "Tensor":
         """A view with the axes in the given order; by default, reversed."""
         if not axes or axes[0] is None:
-            return ops.permute_dims(self, tuple(reversed(range(self.ndim))))
+            return ops._shapes.reversed_axes(self)
         return ops.permute_dims(self, _gathered(axes))
 
     def swapaxes(self: "Tensor", axis1: int, axis2: int) -> "Tensor":
         """A view with two axes swapped."""
-        first, second = (one_axis("swapaxes", axis, self.ndim) for axis in (axis1, axis2))
-        axes = list(range(self.ndim))
+        axes = list(range(ndim := self.ndim))
+        first, second = one_axis("swapaxes", axis1, ndim), one_axis("swapaxes", axis2, ndim)
         axes[first], axes[second] = second, first
         return ops.permute_dims(self, axes)
 
@@ -95,7 +128,19 @@ class ArrayMethods:
 
     def take(self: "Tensor", indices: "Operand", axis: int | None = None) -> "Tensor":
         """The elements at `indices` along `axis`; by default, of the flattened tensor."""
+        indices = ops._indexing.index_tensor(indices)
+        if indices.dtype.kind == "b":  # no mask here, but 0 and 1
+            indices = indices.astype(int)
         return ops.take(self, indices, axis=axis)
+
+    def searchsorted(
+        self: "Tensor",
+        v: "Operand",
+        side: Literal["left", "right"] = "left",
+        sorter: "Operand | None" = None,
+    ) -> "Tensor":
+        """Where each element of `v` would go in this ascending vector."""
+        return ops.searchsorted(self, ops.asarray(v), side=side, sorter=sorter)
 
     def nonzero(self: "Tensor") -> tuple["Tensor", ...]:
         """The indices of the elements that are not zero, one tensor for each axis."""
@@ -206,17 +251,36 @@ class ArrayMethods:
         """The running product along `axis`; by default, of the flattened tensor."""
         return ops.cumulative_prod(_flat_unless(self, axis), axis=axis or 0, dtype=dtype)
 
-    def argsort(self: "Tensor", axis: int | None = -1, *, stable: bool = False) -> "Tensor":
+    def argsort(
+        self: "Tensor", axis: int | None = -1, kind: str | None = None, *, stable: bool = False
+    ) -> "Tensor":
         """The indices that sort along `axis`; with None, the flattened tensor."""
+        stable = stable or kind not in (None, "quicksort")
         return ops.argsort(_flat_unless(self, axis), axis=axis or 0, stable=stable)
 
-    def sort(self: "Tensor", axis: int = -1, *, stable: bool = False) -> None:
-        """Sort along `axis`, in place."""
+    def sort(
+        self: "Tensor", axis: int = -1, kind: str | None = None, *, stable: bool = False
+    ) -> None:
+        """Sort along `axis`, in place. Every kind of sort is stable."""
         self[...] = ops.sort(self, axis=axis, stable=stable)
 
 
 def _flat_unless(x: "Tensor", axis: int | None) -> "Tensor":
-    return ops.reshape(x, (-1,)) if axis is None else x
+    return ops._shapes.flattened(x) if axis is None else x
+
+
+def _is_fortran(x: "Tensor", order: Order) -> bool:
+    if order not in ("C", "F", "A"):
+        raise ValueError(f"order must be 'C', 'F' or 'A', not {order!r}")
+    return order == "F" or (order == "A" and not x._spec.contiguous and x.T._spec.contiguous)
+
+
+def _in_order(x: "Tensor", order: Order) -> "Tensor":
+    """A view whose C order is `order` of `x`."""
+    if order == "K":
+        outermost = sorted(range(x.ndim), key=lambda axis: -abs(x._spec.strides[axis]))
+        return x.transpose(outermost)
+    return x.T if _is_fortran(x, order) else x
 
 
 def _gathered(arguments: tuple[Any, ...]) -> tuple[int, ...]:

@@ -100,9 +100,32 @@ def call_function(
         result = _try(equivalent, args, given)
         if result is not NotImplemented:
             return result
+    args, kwargs = _with_targets_in_place(function, args, kwargs)
     # A tensor in a container that `replace` does not walk would bring the call back here.
     undispatched = function if others else getattr(function, "_implementation", function)
     return _on_values(undispatched, args, kwargs, writes_to_first=function in _WRITE_TO_FIRST)
+
+
+def _with_targets_in_place(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same call, with `out` given by name, and a first argument to write to by position."""
+    names = _positional_names(function)
+    if "out" in names[: len(args)] and len(args) <= len(names):
+        at = names.index("out")
+        return args[:at], dict(**dict(zip(names[at:], args[at:], strict=False)), **kwargs)
+    if function in _WRITE_TO_FIRST and not args and names and names[0] in kwargs:
+        return (kwargs[names[0]],), {key: kwargs[key] for key in kwargs if key != names[0]}
+    return args, kwargs
+
+
+@lru_cache(maxsize=1024)
+def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a compiled function need not have a signature
+        return ()
+    return tuple(each.name for each in parameters if each.kind < each.VAR_POSITIONAL)
 
 
 def _overrides(kind: type, protocol: str) -> bool:
@@ -124,6 +147,10 @@ def _try(equivalent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
         if hasattr(error, "__notes__"):  # an earlier node's failure, which was just delivered
             raise
         return NotImplemented
+    except np.exceptions.AxisError as error:
+        if error.ndim != 0 or hasattr(error, "__notes__"):
+            raise
+        return NotImplemented  # many of NumPy's functions grant a 0-d array one axis
 
 
 @lru_cache(maxsize=1024)

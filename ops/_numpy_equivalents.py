@@ -18,7 +18,7 @@ _SAME = {
         astype broadcast_arrays broadcast_to can_cast count_nonzero diff empty_like expand_dims
         full_like imag matrix_transpose moveaxis nonzero ones_like real result_type
         tile unique_all unique_counts unique_inverse unique_values unstack zeros_like
-        cumulative_prod cumulative_sum isin meshgrid
+        cumulative_prod cumulative_sum meshgrid
     """,
     "numpy.linalg": """
         cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power
@@ -29,8 +29,8 @@ _SAME = {
     """,
 }
 _METHODS = """
-    all any argmax argmin argsort cumprod cumsum dot max mean min prod ravel repeat round squeeze
-    std sum swapaxes take var
+    all any argmax argmin argsort cumprod cumsum diagonal dot max mean min prod repeat round
+    searchsorted squeeze std sum swapaxes take trace var
 """
 
 
@@ -100,14 +100,19 @@ _ADAPTED: dict[str, Callable[..., Any]] = {
     "copy": lambda a: ops.astype(a, a.dtype),
     "einsum": _einsum,
     "flip": lambda m, axis=None: ops.flip(m, axis=axis),
+    "fliplr": lambda m: ops.flip(m, axis=1),
+    "flipud": lambda m: ops.flip(m, axis=0),
     "hstack": partial(_join_at_least, 1),
     "iscomplexobj": lambda x: x.dtype.kind == "c",
+    "isin": lambda element, test_elements, *, invert=False: ops.isin(
+        ops.asarray(element), ops.asarray(test_elements), invert=invert
+    ),
     "isrealobj": lambda x: x.dtype.kind != "c",
     "ndim": lambda a: a.ndim,
     "outer": lambda a, b: ops.reshape(a, (-1, 1)) * ops.reshape(b, (1, -1)),
+    "ravel": lambda a: a.ravel(),
     "reshape": lambda a, shape, *, copy=None: a.reshape(shape, copy=copy),
     "roll": lambda a, shift, axis=None: ops.roll(a, shift, axis=axis),
-    "searchsorted": lambda a, v, side="left": ops.searchsorted(a, v, side=side),
     "shape": lambda a: a.shape,
     "size": lambda a: a.size,
     "sort": _sort,

@@ -58,6 +58,9 @@ class Protocols:
     def __round__(self: "Tensor", ndigits: int | None = None) -> Any:
         return round(_number(self), ndigits)
 
+    def __trunc__(self: "Tensor") -> int:
+        return int(self)
+
     def __len__(self: "Tensor") -> int:
         if not self.ndim:
             raise TypeError("a 0-d tensor has no length, and cannot be iterated over")

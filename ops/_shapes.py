@@ -35,6 +35,8 @@ __all__ = [
     "unstack",
 ]
 
+_COUNTDOWN = tuple(reversed(range(64)))  # NumPy's limit on axes
+
 
 def _slice_example(draw: Sampler) -> Example:
     x = draw.array(draw.shape(), draw.dtype())
@@ -139,6 +141,11 @@ def _permutation(axes: Shape, ndim: int) -> Shape:
     if len(axes) != ndim:
         raise ValueError(f"permute_dims: {axes} is not a permutation of {ndim} axes")
     return normalize_axis_tuple(axes, ndim, "permute_dims")
+
+
+def reversed_axes(x: Tensor) -> Tensor:
+    x = asarray(x)
+    return take_view(PERMUTE_DIMS, x, axes=_COUNTDOWN[len(_COUNTDOWN) - x._spec.ndim :])
 
 
 def matrix_transpose(x: Operand, /) -> Tensor:

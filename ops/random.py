@@ -36,6 +36,7 @@ __all__ = [
     "permutation",
     "random",
     "seed",
+    "shuffle",
     "standard_normal",
     "uniform",
 ]
@@ -45,6 +46,7 @@ Size: TypeAlias = int | Sequence[int] | None
 
 KEY_DTYPE = np.dtype(np.uint64)
 _INT64 = np.dtype(np.int64)
+_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
 _lock = threading.Lock()  # guards every generator's count of keys
 _process_salt = os.urandom(16)  # part of every unseeded key
@@ -127,7 +129,9 @@ RANDOM_NORMAL = _floats("normal", "standard_normal", 10)
 RANDOM_EXPONENTIAL = _floats("exponential", "standard_exponential", 6)
 RANDOM_INTEGERS = _distribution(
     "integers",
-    lambda stream, low, high, *, shape, **attrs: stream.integers(low, high, shape, **attrs),
+    lambda stream, low, high, *, shape, dtype, endpoint: stream.integers(
+        low, high, shape, dtype, endpoint
+    ),
     5,
     _integers_example,
 )
@@ -148,11 +152,11 @@ RANDOM_PERMUTATION = _distribution(
 
 def _shape(size: Size, *parameters: Any) -> Shape:
     """The shape of a draw: `size`, to which the parameters must broadcast, or else theirs."""
-    shapes = [each.shape for each in parameters if isinstance(each, Tensor)]
+    shapes = parameters and [each.shape for each in parameters if isinstance(each, Tensor)]
     if size is None:
-        return np.broadcast_shapes(*shapes)
+        return np.broadcast_shapes(*shapes) if shapes else ()
     shape = int_tuple(size)
-    if min(shape, default=0) < 0:
+    if shape and min(shape) < 0:
         raise ValueError(f"size {shape} has a negative length")
     if shapes and np.broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"parameters of shapes {shapes} cannot be broadcast to size {shape}")
@@ -161,7 +165,7 @@ def _shape(size: Size, *parameters: Any) -> Shape:
 
 def _float_dtype(dtype: DTypeLike) -> DType:
     resolved = np.dtype(dtype)
-    if resolved not in (np.float64, np.float32):
+    if resolved not in _FLOATS:
         raise TypeError(f"random floats are float32 or float64, not {resolved}")
     return resolved
 
@@ -170,13 +174,12 @@ def _parameter(
     name: str, value: Operand, dtype: DType, low: float = -math.inf, high: float = math.inf
 ) -> float | Tensor:
     """A Python float or a tensor of `dtype`. Only what is not a tensor can be checked unawaited."""
-    if isinstance(value, int | float):
-        valid = low <= value <= high
-    else:
-        valid = isinstance(value, Tensor) or bool(np.all(np.clip(value, low, high) == value))
-    if not valid:
-        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
-    return float(value) if isinstance(value, int | float) else ops.asarray(value, dtype=dtype)
+    if isinstance(value, (int, float)):
+        if low <= value <= high:
+            return float(value)
+    elif isinstance(value, Tensor) or np.all(np.clip(value, low, high) == value):
+        return ops.asarray(value, dtype=dtype)
+    raise ValueError(f"{name} must be from {low} to {high}, not {value}")
 
 
 def _rescale(x: Tensor, scale: float | Tensor, shift: float | Tensor) -> Tensor:
@@ -319,6 +322,10 @@ class Generator:
         axis = normalize_axis_index(axis, x.ndim, "permutation")
         return ops.take(x, self.permutation(x.shape[axis]), axis=axis)
 
+    def shuffle(self, x: Tensor, axis: int = 0) -> None:
+        """Shuffle `x` along `axis`, in place."""
+        x[...] = self.permutation(x, axis)
+
     def choice(
         self,
         a: Operand,
@@ -368,4 +375,5 @@ exponential = _shared.exponential
 bernoulli = _shared.bernoulli
 integers = _shared.integers
 permutation = _shared.permutation
+shuffle = _shared.shuffle
 choice = _shared.choice

@@ -141,3 +141,48 @@ def test_other_array_types_get_their_turn():
         __array_function__ = __array_ufunc__
 
     assert np.add(eg.ones(1), Other()) == np.concatenate([eg.ones(1), Other()]) == "other"
+
+
+@pytest.mark.parametrize("order", "CFAK")
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x.swapaxes(0, 1)[::-1]])
+def test_methods_take_an_order(view, order):
+    array = np.arange(24).reshape(2, 3, 4)
+    tensor, array = view(eg.asarray(array)), view(array)
+    assert tensor.ravel(order).tolist() == tensor.flatten(order).tolist()
+    assert tensor.ravel(order).tolist() == array.ravel(order).tolist()
+    assert tensor.copy(order).numpy().strides == array.copy(order).strides
+    if order != "K":
+        assert (
+            tensor.reshape(4, 6, order=order).tolist() == array.reshape(4, 6, order=order).tolist()
+        )
+
+
+def test_flat_writes_through_or_refuses():
+    x = eg.zeros((2, 2))
+    x.flat[::3] += 1
+    assert x.tolist() == [[1, 0], [0, 1]]
+    with pytest.raises(ValueError, match="read-only"):
+        x.T.flat[1] = 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.take(x, x[0] > 0),
+        lambda x: np.sum(x[0, 0, ...], axis=0),
+        lambda x: np.argsort(x[0, 0, ...]),
+        lambda x: np.searchsorted(x[:, 2].astype("f2"), 1e-9),
+        lambda x: np.isin(x.astype("f2"), 1e-9),
+        lambda x: x.argsort(kind="stable"),
+        lambda x: x.diagonal(1, 1, 0),
+        lambda x: np.trace(x, -1),
+        lambda x: np.clip(x, 0, 1, x),
+        lambda x: np.sum(x, 0, None, x[:1], True),
+        lambda x: np.put(a=x, ind=[0], v=5),
+        lambda x: np.flipud(x)[0].fill(3),
+    ],
+)
+def test_less_common_calls_do_what_numpy_does(call):
+    tensor, array = eg.asarray(MATRIX), MATRIX.copy()
+    np.testing.assert_array_equal(np.asarray(call(tensor)), np.asarray(call(array)), strict=True)
+    assert tensor.tolist() == array.tolist()

@@ -143,3 +143,10 @@ def test_choice(rng):
 def test_mistakes_raise_at_the_call(rng, mistake, error):
     with pytest.raises(error):
         mistake(rng)
+
+
+def test_shuffle_keeps_every_row():
+    x = eg.reshape(eg.arange(40), (20, 2))
+    rows = x.tolist()
+    eg.random.default_rng(0).shuffle(x)
+    assert sorted(x.tolist()) == rows != x.tolist()
