@@ -6,6 +6,9 @@ from . import _lifecycle
 from ._completion import as_completed as as_completed
 from ._completion import wait as wait
 from ._completion import wait_async as wait_async
+from ._device import Device as Device
+from ._device import devices as devices
+from ._device import register_device as register_device
 from ._executor import Executor as Executor
 from ._executor import Scope as Scope
 from ._executor import Statistics as Statistics

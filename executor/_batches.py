@@ -7,11 +7,14 @@ import numpy as np
 
 from . import cpu
 from ._ambient import quiet
+from ._device import serving
 from ._failures import Failure, logger
 from ._node import Event, Node, count_references
 from ._op import Kind
+from ._placement import run_on
 from ._program import Halt, Instruction, Program
 from ._queue import Queue
+from ._residents import forget_copies
 
 # A batch cannot be cancelled and settles only at its end. Cutting before a product loses no
 # fusion, so that is done early; cutting an elementwise run sends its values through memory.
@@ -27,13 +30,16 @@ def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
     head = next(nodes)
     assert head.call is not None
     batch, cost = [head], head.call.cost
-    if not head.call.batchable or head.errstate is not None:
+    if not head.call.batchable or head.errstate is not None or head.seq <= queue.singly:
         return batch, cost
+    site = head.call.site
     barrier = queue.barriers[0][0] if queue.barriers else None
     awaited = head is until or bool(head.waiters)
     for node in islice(nodes, _MAX_NODES - 1):
         call = node.call
         if call is None or not call.batchable or node.errstate or node.failure:
+            break
+        if call.site is not site:
             break
         if node.is_effect and (queue.accounts or node.skipped_by):
             break  # it may have to be skipped, which is decided at the head
@@ -66,12 +72,21 @@ def _take_inputs(node: Node) -> bool:
 
 def compute(queue: Queue, batch: list[Node], threads: int) -> None:
     """Give nodes their outcomes and advance `queue.finished`. If interrupted, it can be redone."""
+    call, context = batch[0].call, quiet()
+    assert call is not None
+    if call.away:
+        context.run(serving.set, queue)
     if len(batch) > 1:
         program, inputs = _program_of(batch)
         try:
-            values, on_engine = quiet().run(cpu.run, program, inputs, threads)
+            if call.site is None:
+                values, on_engine = context.run(cpu.run, program, inputs, threads)
+            else:
+                values, on_engine = context.run(run_on, call.site, program, inputs), 0
         except Exception as error:  # going node by node finds the one to blame
-            if not isinstance(error, MemoryError):
+            if call.away:
+                queue.singly = batch[-1].seq
+            elif not isinstance(error, MemoryError):
                 logger.exception("a batch could not be run as one")
         else:
             for slot, value in zip(program.outputs, values, strict=True):
@@ -80,15 +95,15 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
             return
     node, on_engine = batch[0], 0
     try:
-        node.value, on_engine = quiet().run(_compute_alone, node, threads)
+        node.value, on_engine = context.run(_compute_alone, node, threads)
     except BaseException as error:
-        assert node.call is not None
-        if not (node.call.op.user_code or isinstance(error, Exception)):
+        foreign = call.op.user_code or call.away  # it runs code that is not ours
+        if not (foreign or isinstance(error, Exception)):
             raise
         if isinstance(error, Halt) and node.parts is not None:
             node.parts.halt = error
         cause = error.error if isinstance(error, Halt) else error
-        if not node.call.op.user_code:
+        if not foreign:
             cause.__traceback__ = None  # only our own frames, which would pin the operands
         node.failure = Failure.raised(cause, node)
         del cause
@@ -133,7 +148,10 @@ def _compute_alone(node: Node, threads: int) -> tuple[Any, int]:
     if node.errstate is not None:
         with np.errstate(**node.errstate):
             return call.run(*node.inputs), 0
+    if call.away:
+        return call.run(*node.inputs), 0
     if call.op.overwrite is not None and only_reader(node):
+        forget_copies(node.inputs[0])
         return call.op.overwrite(*node.inputs, **call.attrs), 0
     return cpu.run_call(call, node.inputs, threads)
 

@@ -13,10 +13,12 @@ from attrs import define, field
 from numpy.lib.stride_tricks import as_strided
 
 from . import cpu
+from ._device import CPU, Device
 from ._matmul import plain_product
 from ._op import MAPS, Attrs, Kind, Op, register
+from ._placement import device_for, local_spec, place, split_by_device
 from ._program import Body
-from ._spec import UNKNOWN, Array, Spec, spec_following, spec_like, spec_of, spec_of_parts
+from ._spec import UNKNOWN, Array, Spec, placed, spec_following, spec_like, spec_of, spec_of_parts
 
 HAND_OFF_NS = 60_000
 """About what it costs to wake a thread and hear back. Cheaper ops run on the caller."""
@@ -37,6 +39,9 @@ class Call:
     inline: bool  # cheap enough to run on the caller
     batchable: bool  # cannot fail, so it may be fused or dropped
     body: Body | None = None
+    local: "Call | None" = None  # the same call with no devices, if it follows its operands to one
+    site: Device | None = None  # the device whose `run` computes it, unless that is the host
+    away: bool = False  # it involves such a device, so it may block and only `run` can compute it
     nbytes: int = field(init=False)  # of the operands and the result
     quick: Callable[..., Any] = field(init=False)  # what a caller runs instead of `run`
 
@@ -57,6 +62,13 @@ class Call:
 @lru_cache(maxsize=8192)
 def bind(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...] = ()) -> Call:
     """Apply `op`'s rule, which raises if the operands or attributes are wrong."""
+    if op.crosses:
+        return _bind_crossing(op, inputs, dict(settings))
+    # A decomposition is the same on every device, but a graph may put its ops on several.
+    one_device = op.kind is not Kind.COMPOSITE or op.decomposition is not None
+    if one_device and (device := device_for(inputs)) is not CPU:
+        local = bind(op, tuple(local_spec(spec, device) for spec in inputs), settings)
+        return place(local, inputs, bind)
     if not all(spec.known for spec in inputs):
         return _bind_late(op, inputs, settings)
     attributes = dict(settings)
@@ -83,28 +95,46 @@ def _bind_body(op: Op, inputs: tuple[Spec, ...], attributes: Attrs, body: Body) 
     cost = sum(call.cost for call in calls)
     inline = cost < HAND_OFF_NS and all(call.inline for call in calls)
     batchable = not body.several and all(call.batchable for call in calls)
-    return Call(op, attributes, inputs, body.output, body.interpret, cost, inline, batchable, body)
+    call = Call(op, attributes, inputs, body.output, body.interpret, cost, inline, batchable, body)
+    if any(each.away for each in calls):
+        call.run = call.quick = split_by_device(body)
+        call.away, call.batchable = True, False
+    return call
+
+
+def _bind_crossing(op: Op, inputs: tuple[Spec, ...], attributes: Attrs) -> Call:
+    assert op.reference is not None and not callable(op.cost)
+    output = _infer(op, inputs, attributes)
+    away = not all(spec.device.is_host for spec in (*inputs, output))
+    run, cost = partial(op.reference, **attributes), op.cost * output.nbytes / 4 + PYTHON_CALL_NS
+    inline = not away and output.known and cost < HAND_OFF_NS
+    return Call(op, attributes, inputs, output, run, cost, inline, False, away=away)
 
 
 def _bind_late(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...]) -> Call:
     """Some lengths depend on data: learn only ranks and dtypes now, and bind again at run time."""
 
     def assume_ones(spec: Spec) -> Spec:
-        return spec_of(tuple(1 if n == UNKNOWN else n for n in spec.shape), spec.dtype)
+        shape = tuple(1 if n == UNKNOWN else n for n in spec.shape)
+        return placed(spec_of(shape, spec.dtype), spec.device)
 
     def forget_lengths(spec: Spec) -> Spec:
         if spec.parts:
             return spec_of_parts(tuple(map(forget_lengths, spec.parts)))
-        return spec_of((UNKNOWN,) * spec.ndim, spec.dtype)
+        return placed(spec_of((UNKNOWN,) * spec.ndim, spec.dtype), spec.device)
 
     def run(*arrays: Array) -> Any:
-        return bind(op, tuple(map(spec_like, arrays)), settings).run(*arrays)
+        if op is PART:
+            return arrays[0][dict(settings)["index"]]
+        specs = map(placed, map(spec_like, arrays), (spec.device for spec in inputs))
+        return bind(op, tuple(specs), settings).run(*arrays)
 
     if op is PART:
         output = _infer(op, inputs, dict(settings))
         return Call(op, dict(settings), inputs, output, run, PYTHON_CALL_NS, True, False)
-    output = forget_lengths(bind(op, tuple(map(assume_ones, inputs)), settings).output)
-    return Call(op, dict(settings), inputs, output, run, math.inf, False, False)
+    model = bind(op, tuple(map(assume_ones, inputs)), settings)
+    output = forget_lengths(model.output)
+    return Call(op, dict(settings), inputs, output, run, math.inf, False, False, away=model.away)
 
 
 def _infer(op: Op, inputs: tuple[Spec, ...], attributes: Attrs) -> Spec:

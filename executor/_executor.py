@@ -12,8 +12,9 @@ import attrs
 
 from . import _ambient, _cancelling, _failures
 from ._clients import Client, current_client
-from ._functions import submit_function
-from ._handle import Handle
+from ._device import serving
+from ._functions import aside, submit_function
+from ._handle import Handle, wait_for
 from ._node import LOCK, Event, Node, now
 from ._queue import Queue, Ticket, Work
 from ._status import OK, Status
@@ -125,7 +126,10 @@ class Executor:
     def sync(self, timeout: float | None = None) -> None:
         """Wait for all that was submitted so far, and raise the caller's undelivered failure."""
         client, mark, through = self._so_far()
-        block(mark, deadline_of(timeout))
+        deadline = deadline_of(timeout)
+        block(mark, deadline)
+        if self._queue.background:
+            wait_for(aside(_finish_on_devices, self._queue), deadline)
         self._raise_owed(client, through)
 
     def drain(self) -> Coroutine[Any, Any, None]:
@@ -134,7 +138,12 @@ class Executor:
 
     async def _drain(self, client: Client, mark: Event, through: int) -> None:
         await suspend(mark)
+        await self._await_devices()
         self._raise_owed(client, through)
+
+    async def _await_devices(self) -> None:
+        if self._queue.background:
+            await Handle[None]()._await(aside(_finish_on_devices, self._queue))
 
     def _so_far(self) -> tuple[Client, Event, int]:
         client = current_client()
@@ -211,11 +220,14 @@ class Executor:
     def _close(self, cancel: bool, leaving: BaseException | None) -> None:
         for mark in self._closing(cancel):
             block(mark)
+        if self._queue.background:
+            wait_for(aside(_finish_on_devices, self._queue))
         self._raise_unseen(current_client(), leaving)
 
     async def _aclose(self, cancel: bool, leaving: BaseException | None, client: Client) -> None:
         for mark in self._closing(cancel):
             await suspend(mark)
+        await self._await_devices()
         self._raise_unseen(client, leaving)
 
     def _closing(self, cancel: bool) -> Iterator[Event]:
@@ -286,6 +298,12 @@ class Executor:
         # A cancellation is swallowed by its scope, and a note would be lost with it.
         if isinstance(error, KeyboardInterrupt):
             self._raise_unseen(current_client(), error)
+
+
+def _finish_on_devices(queue: Queue) -> None:
+    serving.set(queue)
+    for device in tuple(queue.background):
+        device.finish()
 
 
 def _is_interruption(error: BaseException) -> bool:

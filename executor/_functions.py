@@ -73,13 +73,21 @@ def submit_function(
     return handle
 
 
+def aside(function: Callable[[Any], Any], source: Any) -> Node:
+    """Call `function` with a source's value, on a queue of its own that nothing else holds up."""
+    handle: Handle[Any] = Handle()
+    handle._source = source
+    queue = Queue("device", on_error="continue")
+    return submit_function(queue, function, (handle,), {})._source  # type: ignore[no-any-return]
+
+
 def _snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any, int]:
     """Fix the arguments as they are now: handles by their sources, and arrays by copying."""
     inputs: list[Any] = []
     sizes = []
 
     def take(handle: Handle[Any]) -> _Input:
-        inputs.append(handle._current())
+        inputs.append(handle._on_host())
         sizes.append(handle._nbytes())
         return _Input(len(inputs) - 1, handle._present)
 

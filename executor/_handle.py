@@ -7,8 +7,10 @@ from typing import Any, Generic, Self, TypeVar
 
 from ._cancelling import cancel
 from ._clients import current_client, delegate
+from ._device import CPU
 from ._failures import deliver
 from ._node import LOCK, Node, resolve
+from ._residents import Resident
 from ._runner import call_back
 from ._status import OK, Code, Status
 from ._waiting import block, deadline_of, suspend
@@ -35,6 +37,10 @@ class Handle(Generic[T]):
         """The value as users get it."""
         return value
 
+    def _on_host(self) -> Any:
+        """`_current`, for a reader that needs the value in host memory."""
+        return self._current()
+
     def _nbytes(self) -> int:
         """How much memory the value takes, as far as is known."""
         return 0
@@ -45,9 +51,10 @@ class Handle(Generic[T]):
         Raises `TimeoutError` after `timeout` seconds, which stops the wait and not the work.
         """
         source, deadline = self._current(), None if timeout is None else deadline_of(timeout)
-        while type(source) is Node:
-            block(source, deadline)
-            source = _read(source)
+        if type(source) is Node:
+            source = wait_for(source, deadline)
+        if type(source) is Resident:
+            source = wait_for(fetch(source), deadline)
         return self._present(source)  # type: ignore[no-any-return]
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -59,6 +66,8 @@ class Handle(Generic[T]):
         while type(source) is Node:
             await suspend(source)
             source = _read(source)
+        if type(source) is Resident:
+            return await Handle._await(self, fetch(source))
         return self._present(source)  # type: ignore[no-any-return]
 
     @property
@@ -114,6 +123,23 @@ class Handle(Generic[T]):
 
     def __repr__(self) -> str:
         return f"<Handle {self._state()}>"
+
+
+def wait_for(source: Any, deadline: float | None = None) -> Any:
+    """The value of a source, wherever it is."""
+    while type(source) is Node:
+        block(source, deadline)
+        source = _read(source)
+    return source
+
+
+def fetch(source: Any) -> Any:
+    """A source for the same value in host memory."""
+    from ._functions import aside  # which makes handles
+
+    if type(source) is Resident and CPU in source.copies:
+        return source.copies[CPU]
+    return aside(Resident.to_host, source)
 
 
 def _read(node: Node) -> Any:

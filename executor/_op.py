@@ -58,6 +58,8 @@ class Op:
         overwrite: like `reference`, but writes into its first operand, which nothing else can see.
             It must write nothing if it raises, and do no harm if repeated. `cost` is for this form.
         user_code: it may block or use eagerly, so it only ever runs on a worker thread.
+        crosses: it takes values between devices. Its rule gives specs with their devices, also for
+            unknown lengths, and its reference gets and gives values wherever they are.
         example: `(sampler)` draws operands and attributes, for what covers every op in turn.
     """
 
@@ -74,6 +76,7 @@ class Op:
     exact: bool = False
     overwrite: Callable[..., Any] | None = None
     user_code: bool = False
+    crosses: bool = False
     example: Callable[..., Any] | None = None
     calls: dict[Any, "Call"] = attrs.field(factory=dict, init=False)  # dispatch's cache
 

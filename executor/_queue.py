@@ -15,6 +15,7 @@ from ._node import Event, Node, count_references, resolve
 
 if TYPE_CHECKING:
     from ._clients import Client
+    from ._device import Device
     from ._failures import Account
 
 active: dict["Queue", None] = {}
@@ -80,6 +81,8 @@ class Queue:
     runner: object = None  # a token of whoever is running nodes
     started: int = 0  # the seq of the last node that can no longer be cancelled
     finished: int = 0  # the seq of the last node whose outcome is known
+    singly: int = 0  # the seq up to which nodes run alone, since their batch failed on a device
+    background: dict["Device", None] = attrs.Factory(dict)  # where its work may outlast its nodes
     executor: Any = None  # the public face
 
     inline: int = 0

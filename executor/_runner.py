@@ -172,6 +172,8 @@ def _step(
         else:
             batch, cost = _batches.choose(queue, until)
             too_long = cost > patience
+            if head.call.away:  # it may block, so it is neither for a client nor worth a core
+                cost, too_long = 0.0, patience < math.inf
         if too_long:
             workers.request(_work, queue)
             break

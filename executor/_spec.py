@@ -1,4 +1,4 @@
-"""What is known of a value before it exists: shape, dtype and layout.
+"""What is known of a value before it exists: shape, dtype, layout and device.
 
 Layout is settled at dispatch because NumPy's bits depend on it: every path that computes a value
 must lay it out as its `Spec` says.
@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
+
+from ._device import CPU, Device
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
@@ -33,6 +35,7 @@ class Spec:
     contiguous: bool
     known: bool  # no axis is UNKNOWN
     parts: tuple["Spec", ...] = ()  # for the tuple that an op with several results gives
+    device: Device = CPU
 
     def empty(self) -> Array:
         """A new array with this layout, which must be dense."""
@@ -55,7 +58,7 @@ class Spec:
         if self.parts:
             return repr(self.parts)
         lengths = ", ".join("?" if n == UNKNOWN else str(n) for n in self.shape)
-        return f"{self.dtype}[{lengths}]"
+        return f"{self.dtype}[{lengths}]" + ("" if self.device is CPU else f" on {self.device}")
 
 
 def dense_strides(shape: Shape, itemsize: int, order: Sequence[int]) -> Shape:
@@ -92,11 +95,23 @@ def spec_of_parts(parts: tuple[Spec, ...]) -> Spec:
     return Spec((), np.dtype(object), (), 0, size, nbytes, True, known, parts)
 
 
-def spec_like(value: Array | tuple[Array, ...]) -> Spec:
-    """The `Spec` of a value that exists."""
+@lru_cache(maxsize=8192)
+def placed(spec: Spec, device: Device) -> Spec:
+    """The shared `Spec` for the same layout on `device`."""
+    if spec.parts:
+        return spec_of_parts(tuple(placed(part, device) for part in spec.parts))
+    if spec.device is CPU:
+        return spec if device is CPU else attrs.evolve(spec, device=device)
+    return placed(spec_of(spec.shape, spec.dtype, spec.strides), device)
+
+
+def spec_like(value: Any) -> Spec:
+    """The `Spec` of a value that exists. An array does not know which `cpu:N` it is on."""
     if isinstance(value, tuple):
         return spec_of_parts(tuple(map(spec_like, value)))
-    return spec_of(value.shape, value.dtype, value.strides)
+    if type(value) is np.ndarray or not hasattr(value, "spec"):
+        return spec_of(value.shape, value.dtype, value.strides)
+    return value.spec  # type: ignore[no-any-return]
 
 
 def broadcast_strides(spec: Spec, ndim: int) -> Shape:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from .. import ops
 from .._op import Attrs, Op
+from ..ops._device import Unplaced
 from ..ops._dispatch import apply
 from ..ops._tensor import Tensor
 from ._backward import apply_pointwise, differentiate, pull_back, unify
@@ -65,7 +66,8 @@ class Accumulator(Recorder):
         found: Sequence[Any] = [error] * len(results)
         if error is None and any(tangent is not None for tangent in tangents):
             try:
-                found = _push_forward(derivative, op, operands, tangents, attrs, result)
+                with Unplaced():
+                    found = _push_forward(derivative, op, operands, tangents, attrs, result)
             except NotImplementedError as missing:  # no mistake until this tangent is asked for
                 found = [NotImplementedError(*missing.args)] * len(results)
         for part, tangent in zip(results, found, strict=True):

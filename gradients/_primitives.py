@@ -1,18 +1,22 @@
 """The few ops that differentiation itself needs."""
 
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from .. import ops
 from .._ambient import ambient
+from .._device import CPU, Device
 from .._nest import replace
 from .._op import Kind
-from .._spec import Array, DType, Shape, Spec, spec_of
+from .._spec import Array, DType, Shape, Spec, placed, spec_of
 from ..ops._conversion import PACK
 from ..ops._declare import CHEAP, broadcast_shape, composite, declare, view
+from ..ops._device import Unplaced, move
 from ..ops._dispatch import apply, apply_binary
 from ..ops._examples import Example, Sampler
+from ..ops._parallel import ParallelDevice, depth
 from ..ops._tensor import Tensor
 from ._table import differentiable
 
@@ -111,7 +115,10 @@ def is_settled(x: Tensor) -> bool:
 
 def after(derivative: Tensor, value: Tensor) -> Tensor:
     """Make `derivative` fail if `value` does, and be found connected to it by outer tapes."""
-    return derivative if is_settled(value) else apply(AFTER, derivative, value)
+    if is_settled(value):
+        return derivative
+    with Unplaced():
+        return apply(AFTER, derivative, value)
 
 
 def _fit_known(g: Tensor, shape: Shape, dtype: DType) -> Tensor:
@@ -145,16 +152,29 @@ differentiable(FIT, "gradient, like", gradient=lambda g: g, linear="jointly")
 
 
 def fit(g: Tensor, like: Like) -> Tensor:
-    """`g`, summed, broadcast and cast to the shape and dtype of `like`. It never waits."""
+    """`g` summed, broadcast and cast to the shape, dtype and device of `like`. It never waits."""
     have, want = g._spec, like if type(like) is Spec else like._spec  # type: ignore[union-attr]
-    if have.known and want.known:
-        if have is want or (have.shape == want.shape and have.dtype == want.dtype):
-            return g
-        return _fit_known(g, want.shape, want.dtype)
+    if have is want and have.known:
+        return g
+    with Unplaced():
+        known = have.known and want.known
+        g = _fit_known(g, want.shape, want.dtype) if known else _fit_late(g, like, want)
+        return _collect(g, want.device)
+
+
+def _collect(g: Tensor, device: Device) -> Tensor:
+    """`g` on `device`. What was copied to every component has the sum of their gradients."""
+    source = g._spec.device
+    if isinstance(source, ParallelDevice) and depth(source) > depth(device):
+        return reduce(ops.add, [_collect(part, device) for part in source.unpack(g)])
+    return move(g, device)
+
+
+def _fit_late(g: Tensor, like: Like, want: Spec) -> Tensor:
     model = ops.broadcast_to(ops.zeros((), dtype=want.dtype), want.shape) if want.known else like
     result = apply(FIT, g, model)  # type: ignore[arg-type]
     if want.known:
-        result._spec = spec_of(want.shape, want.dtype)
+        result._spec = placed(spec_of(want.shape, want.dtype), result.device)
     return result
 
 
@@ -162,4 +182,6 @@ def zeros_as(like: Like) -> Tensor:
     """Zeros of the shape and dtype of `like`. Unlike `like.shape`, it never waits."""
     if isinstance(like, Tensor):
         return ops.zeros_like(like)
-    return ops.zeros(like.shape, dtype=like.dtype)
+    return ops.zeros(
+        like.shape, dtype=like.dtype, device=None if like.device is CPU else like.device
+    )

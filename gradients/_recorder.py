@@ -14,6 +14,7 @@ from typing import Any
 from .. import ops
 from .._ambient import Ambient, ambient, leave
 from .._op import Attrs, Kind, Op
+from ..ops._device import Unplaced, stacked
 from ..ops._dispatch import apply, apply_binary, constant, prepare
 from ..ops._tensor import History, Tensor
 from ._primitives import STOP_GRADIENT
@@ -37,7 +38,7 @@ class Recorder:
         if self in outer.interceptors:
             raise RuntimeError("this tape or accumulator is already recording here")
         ambient.set(
-            Ambient(outer.queue, outer.work, (*outer.interceptors, self), outer.node, outer)
+            Ambient(outer.queue, outer.work, stacked(outer.interceptors, self), outer.node, outer)
         )
 
     stop = staticmethod(leave)
@@ -103,7 +104,8 @@ class Recorder:
             pairs = zip(operands, sources, strict=True)
             operands = [x if type(x) is Tensor else constant(source) for x, source in pairs]
             if call.body is not None:
-                return replay(call.body, operands, self.intercept)
+                with Unplaced():  # its constants are not the user's to move
+                    return replay(call.body, operands, self.intercept)
         if len(operands) == 2 and not attrs and op.ufunc is not None:
             result = apply_binary(op, *operands)
         else:

@@ -8,7 +8,8 @@ import numpy as np
 
 from .. import ops
 from .._ambient import ambient, enter, leave
-from .._spec import spec_of
+from .._spec import placed, spec_of
+from ..ops._device import Unplaced
 from ..ops._dispatch import constant
 from ..ops._tensor import Tensor
 from ._backward import Tape
@@ -169,7 +170,8 @@ class GradientTape:
         recorded = [(record, seed) for record, seed in pairs if record is not None]
         if not keep:
             self._used_up, self._watched = True, {}
-        found = self._tape.backward(recorded, [record for record, _ in starts], keep)
+        with Unplaced():
+            found = self._tape.backward(recorded, [record for record, _ in starts], keep)
         results: list[Any] = []
         for record, source in starts:
             gradient = found.get(record)  # type: ignore[arg-type]
@@ -220,10 +222,11 @@ def _seed(target: Tensor, weight: Any) -> Tensor:
 
 def zeros_after(model: Tensor, causes: Sequence[Tensor]) -> Tensor:
     """Zeros like `model` that, as any derivative does, depend on what was differentiated."""
-    zeros = zeros_as(like(model))
+    with Unplaced():
+        zeros = zeros_as(like(model))
     for cause in causes:
         if not is_settled(cause):
-            zeros = after(zeros, fit(cause, spec_of((), zeros.dtype)))
+            zeros = after(zeros, fit(cause, placed(spec_of((), zeros.dtype), zeros.device)))
     return zeros
 
 

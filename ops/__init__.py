@@ -13,6 +13,7 @@ from ._control import *  # noqa: F403
 from ._conversion import *  # noqa: F403
 from ._creation import *  # noqa: F403
 from ._custom import *  # noqa: F403
+from ._device import *  # noqa: F403
 from ._dtypes import *  # noqa: F403
 from ._einsum import *  # noqa: F403
 from ._elementwise import *  # noqa: F403
@@ -21,6 +22,7 @@ from ._function import *  # noqa: F403
 from ._graph import *  # noqa: F403
 from ._indexing import *  # noqa: F403
 from ._inspection import *  # noqa: F403
+from ._parallel import *  # noqa: F403
 from ._products import *  # noqa: F403
 from ._reductions import *  # noqa: F403
 from ._searching import *  # noqa: F403

@@ -15,7 +15,9 @@ from .._ambient import ambient, defaults, enter, leave, quiet, strict_errstate
 from .._call import HAND_OFF_NS
 from .._node import Node, count_references
 from .._op import Attrs, Op
+from .._residents import forget_copies
 from .._submitting import mark_update
+from ._device import apply_on, brought_to
 from ._dispatch import apply, prepare, up_to_date
 from ._symbols import current_tracer
 from ._tensor import Tensor
@@ -140,26 +142,28 @@ def detached(operand: Tensor, base: Tensor) -> Tensor:
 
 
 def _copy(x: Tensor) -> Tensor:
-    return ops.astype(x, x.dtype)
+    return ops.astype(x, x.dtype, device=x.device if ambient.get().interceptors else None)
 
 
-def update(base: Tensor, op: Op, /, *operands: Any, **settings: Any) -> None:
+def update(base: Tensor, op: Op, /, *given: Any, **settings: Any) -> None:
     """Point `base` at `op(base, *operands)`, which must have its shape, dtype and layout.
 
     If that fails, reading `base` raises until the failure is delivered, then gives the old value.
     """
     if isinstance(base, ops.Variable):
-        base._write(op, operands, settings)
+        base._write(op, given, settings)
         return
     if (tracer := current_tracer()) is not None:
         tracer.before_assignment(base)
+    operands = brought_to(base._spec.device, op, given)
     if base._aliases is not None and ambient.get().interceptors:
         _merge_watched_views(base)
     if not (base._spec.contiguous or base._spec.dense):
         base._become(_copy(base))  # so that the old value, which may come back, has the new layout
     expire_views(base)  # first, because a view's hold on the buffer prevents writing in place
     if op.overwrite is None or not _overwrite_now(base, op, operands, settings):
-        result = apply(op, base, *operands, **settings)
+        device = base.device if ambient.get().interceptors else None  # whatever a scope says
+        result = apply_on(device, op, base, *operands, **settings)
         if type(result._source) is Node:
             mark_update(result._source)
             if result._history is not None and base._history:
@@ -202,6 +206,7 @@ def _overwrite_now(base: Tensor, op: Op, operands: Sequence[Any], settings: Attr
     if sources[0].base is not None or not sources[0].flags.writeable:
         return False
     assert op.overwrite is not None
+    forget_copies(sources[0])
     try:
         quiet().run(op.overwrite, *sources, **settings)
     except Exception:

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import ops  # for `stack`, which needs `asarray`
-from .._ambient import quiet
+from .._ambient import ambient, quiet
+from .._device import CPU
 from .._handle import Handle
 from .._op import Kind
-from .._spec import Array, DType, Shape, Spec, spec_of
+from .._spec import Array, DType, Shape, Spec, placed, spec_of
 from ._declare import CHEAP, as_shape, declare, opaque
-from ._device import DeviceLike, check_device
+from ._device import DeviceLike, apply_on, chosen_device, move
 from ._dispatch import Operand, apply, constant
 from ._dtypes import as_dtype
 from ._examples import Example, Sampler
@@ -106,8 +107,25 @@ def asarray(
         obj = obj._read()
         if dtype is None and device is None and copy is None and shape is None:
             return obj  # type: ignore[no-any-return]
-    check_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
+    if device is None and (isinstance(obj, Tensor) or not ambient.get().interceptors):
+        return _convert(obj, wanted, copy, shape)
+    target = chosen_device(device)
+    if isinstance(obj, Tensor):
+        if copy is False and obj.device is not target:
+            raise _cannot_borrow(f"the tensor is on {obj.device}, not on {target}")
+        with ops.device(target):
+            there = move(obj, target)
+            return _convert(there, wanted, copy if there is obj else None, shape)
+    if copy is False and not target.is_host:
+        raise _cannot_borrow(f"the memory is not on {target}")
+    tensor = _convert(obj, wanted, copy, shape)
+    if target.is_host and type(tensor._source) is np.ndarray and tensor._history is None:
+        return Tensor(tensor._source, placed(tensor._spec, target))
+    return move(tensor, target)
+
+
+def _convert(obj: Any, wanted: DType | None, copy: bool | None, shape: Any) -> Tensor:
     if isinstance(obj, Handle) and not isinstance(obj, Tensor):
         return _from_handle(obj, shape, wanted, copy)
     if shape is not None:
@@ -196,24 +214,24 @@ def _from_handle(handle: Handle[Any], shape: Any, dtype: DType | None, copy: boo
     if copy is False:
         raise _cannot_borrow("a function's result may be in use elsewhere")
     result = Tensor(handle._current(), spec_of(as_shape(shape), dtype))
-    return apply(ADOPT, result, dtype=dtype)
+    return apply_on(CPU if ambient.get().interceptors else None, ADOPT, result, dtype=dtype)
 
 
 def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
     """A tensor of a DLPack producer's data, which is copied at the call unless `copy` is False."""
-    check_device(device)
     if not isinstance(x, Tensor):
         _refuse_masked(type(x))
         x = np.from_dlpack(x, device=None if device is None else "cpu")
         if copy is False and not x.flags.aligned:
             raise BufferError("from_dlpack cannot do without a copy: the memory is not aligned")
-    return asarray(x, copy=copy is not False)
+    return asarray(x, device=device, copy=copy is not False)
 
 
 def astype(
     x: Operand, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceLike = None
 ) -> Tensor:
     """`x` converted to `dtype`. With `copy=False` it is `x` itself, if that has the dtype."""
-    check_device(device)
     x, dtype = asarray(x), as_dtype(dtype)
+    if device is not None:
+        return asarray(x, dtype=dtype, device=device, copy=copy or None)
     return apply(ASTYPE, x, dtype=dtype) if copy or dtype != x.dtype else x

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._ambient import ambient
+from .._device import CPU
 from .._op import Kind
 from .._spec import Array, DType, Shape, Spec, spec_of
 from ._conversion import asarray
 from ._declare import CHEAP, as_shape, broadcast_shape, declare, opaque
-from ._device import DeviceLike, check_device
-from ._dispatch import Operand, apply, constant
+from ._device import DeviceLike, apply_on, chosen_device
+from ._dispatch import Operand, constant
 from ._dtypes import DTYPES, as_dtype, float64, int64, result_type
 from ._examples import Example, Sampler
 from ._tensor import Tensor
@@ -68,24 +69,25 @@ def full(
     device: DeviceLike = None,
 ) -> Tensor:
     """A tensor with `fill_value` everywhere."""
-    return apply(FULL, asarray(fill_value, dtype=dtype, device=device), shape=as_shape(shape))
+    return apply_on(
+        device, FULL, asarray(fill_value, dtype=dtype, device=device), shape=as_shape(shape)
+    )
 
 
 def ones(
     shape: int | Sequence[int], *, dtype: DTypeLike | None = None, device: DeviceLike = None
 ) -> Tensor:
     """A tensor of ones, float64 by default."""
-    check_device(device)
-    return apply(FULL, _ONE[as_dtype(dtype)], shape=as_shape(shape))
+    return apply_on(device, FULL, _ONE[as_dtype(dtype)], shape=as_shape(shape))
 
 
 def zeros(
     shape: int | Sequence[int], *, dtype: DTypeLike | None = None, device: DeviceLike = None
 ) -> Tensor:
     """A tensor of zeros, float64 by default."""
-    if ambient.get().interceptors:  # a traced program should hold an op, not a large constant
+    # A traced program should hold an op, not a large constant; and a device can fill its own.
+    if device is not None or ambient.get().interceptors:
         return full(shape, 0, dtype=as_dtype(dtype), device=device)
-    check_device(device)
     # The system hands out zeroed pages as they are touched, so there is no work to queue.
     return constant(np.zeros(as_shape(shape), as_dtype(dtype)))
 
@@ -102,10 +104,16 @@ def full_like(
 ) -> Tensor:
     """`full`, with the shape of `x` and by default its dtype."""
     x = asarray(x)
+    device = _device_like(x, device)
     value = asarray(fill_value, dtype=x.dtype if dtype is None else dtype, device=device)
     if x._spec.known:
-        return apply(FULL, value, shape=x._spec.shape)
-    return apply(FULL_LIKE, x, value)
+        return apply_on(device, FULL, value, shape=x._spec.shape)
+    return apply_on(device, FULL_LIKE, x, value)
+
+
+def _device_like(x: Tensor, device: DeviceLike) -> DeviceLike:
+    """With neither `device=` nor a scope, a new tensor goes beside its model."""
+    return device if x._spec.device is CPU else chosen_device(device, x._spec.device)
 
 
 def _full_like_example(draw: Sampler) -> Example:
@@ -138,6 +146,7 @@ def zeros_like(
     x = asarray(x)
     if not x._spec.known:
         return full_like(x, 0, dtype=dtype, device=device)
+    device = _device_like(x, device)
     return zeros(x.shape, dtype=x.dtype if dtype is None else dtype, device=device)
 
 
@@ -171,9 +180,8 @@ def eye(
     device: DeviceLike = None,
 ) -> Tensor:
     """A matrix with ones on the `k`th diagonal above the main one, and zeros elsewhere."""
-    check_device(device)
     shape = as_shape((n_rows, n_rows if n_cols is None else n_cols))
-    return apply(EYE, shape=shape, k=operator.index(k), dtype=as_dtype(dtype))
+    return apply_on(device, EYE, shape=shape, k=operator.index(k), dtype=as_dtype(dtype))
 
 
 def _arange(start: Array, stop: Array, step: Array, *, length: int, dtype: DType) -> Array:
@@ -205,7 +213,6 @@ def arange(
     device: DeviceLike = None,
 ) -> Tensor:
     """From `start` up to but not including `stop`, `step` apart; or from 0 up to `start`."""
-    check_device(device)
     bounds = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = map(_real_number, bounds)
     span = stop - start
@@ -221,7 +228,7 @@ def arange(
     if dtype.kind in "iu":
         np.array((start, start + step)[:length], dtype)  # raises if they do not fit
     operands = [x if -(2**63) <= x < 2**63 else _wide(x) for x in (start, stop, step)]
-    return apply(ARANGE, *operands, length=length, dtype=dtype)
+    return apply_on(device, ARANGE, *operands, length=length, dtype=dtype)
 
 
 def _real_number(value: Any) -> float:
@@ -263,7 +270,6 @@ def linspace(
     endpoint: bool = True,
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`, which is the last if `endpoint`."""
-    check_device(device)
     ends: list[Any] = [x if type(x) in (int, float, complex) else asarray(x) for x in (start, stop)]
     working = result_type(*ends, 1.0)
     as_is = working == float64  # a Python float is then the cheapest operand
@@ -272,4 +278,4 @@ def linspace(
     ]
     (num,) = as_shape(num)
     dtype = working if dtype is None else as_dtype(dtype)
-    return apply(LINSPACE, *ends, num=num, endpoint=bool(endpoint), dtype=dtype)
+    return apply_on(device, LINSPACE, *ends, num=num, endpoint=bool(endpoint), dtype=dtype)

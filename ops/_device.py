@@ -1,24 +1,192 @@
-"""Where tensors live."""
+"""Placement as clients see it: device scopes, the policy on implicit copies, and `to_device`."""
 
-from typing import TypeAlias
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, TypeAlias, get_args
 
-import attrs
+import numpy as np
+
+from .._ambient import ambient, enter, leave
+from .._call import Call
+from .._device import CPU, find_device
+from .._device import Device as Device
+from .._device import DeviceLike as DeviceLike
+from .._node import OUR_PACKAGES
+from .._op import Attrs, Kind, Op
+from .._residents import transfer
+from .._spec import Spec, placed, spec_of
+from ._declare import CHEAP, opaque
+from ._dispatch import apply
+from ._examples import Example, Sampler
+from ._tensor import Tensor
+
+__all__ = ["device", "placement_policy"]
+
+Policy: TypeAlias = Literal["silent", "warn", "explicit", "silent_for_int32"]
+
+policy: ContextVar[Policy | None] = ContextVar("eagerly.placement_policy", default="silent")
+"""None while eagerly itself applies ops, as in a backward pass: then nothing is refused."""
 
 
-@attrs.frozen(repr=False)
-class Device:
-    kind: str
-    index: int
-
-    def __repr__(self) -> str:
-        return f"{self.kind}:{self.index}"
+def _to_device_rule(x: Spec, *, device: str, keep: bool) -> Spec:
+    target = find_device(device)
+    stays = x.device is target and not target.is_host
+    return x if stays else placed(spec_of(x.shape, x.dtype), target)
 
 
-DeviceLike: TypeAlias = Device | str | None
+def _to_device(x: Any, *, device: str, keep: bool) -> Any:
+    target = find_device(device)
+    if type(x) is np.ndarray and target.is_host:  # an op can read it where it is
+        return np.asarray(x, order="C") if keep else target.copy_in(x)
+    return transfer(x, target, keep)
 
-CPU = Device("cpu", 0)
+
+def _to_device_example(draw: Sampler) -> Example:
+    return [draw.array(draw.shape(), draw.dtype())], {"device": "cpu:1", "keep": False}
 
 
-def check_device(device: DeviceLike) -> None:
-    if device is not None and device not in (CPU, "cpu", "cpu:0"):
-        raise ValueError(f"there is no device {device!r}; the only one is {CPU}")
+TO_DEVICE = opaque(
+    "to_device", _to_device, _to_device_rule, cost=CHEAP, crosses=True, example=_to_device_example
+)
+"""With `keep`, the copy is an implicit one, which stays with its source for the next op."""
+
+
+def move(x: Tensor, device: Device, keep: bool = False) -> Tensor:
+    """`x` on `device`; itself if it is there."""
+    return x if x._spec.device is device else apply(TO_DEVICE, x, device=device.name, keep=keep)
+
+
+@contextmanager
+def placement_policy(name: Policy, /) -> Iterator[None]:
+    """Say what happens in a block when an op has to copy a tensor from another device.
+
+    "silent", the default, copies it. "warn" also warns, "explicit" raises `ValueError`, and
+    "silent_for_int32" raises unless the tensor's dtype is int32.
+    """
+    if name not in get_args(Policy):
+        raise ValueError(f"the placement policy is one of {get_args(Policy)}, not {name!r}")
+    token = policy.set(name)
+    try:
+        yield
+    finally:
+        policy.reset(token)
+
+
+def check_copy(op: Op, spec: Spec, target: Device) -> None:
+    """Hold one implicit copy to the caller's policy."""
+    current = policy.get()
+    if current in (None, "silent") or (current == "silent_for_int32" and spec.dtype == np.int32):
+        return
+    message = f"{op.name} runs on {target}, but its operand {placed(spec, CPU)} is on {spec.device}"
+    if current != "warn":
+        raise ValueError(f"{message}, and the placement policy is {current!r}; use `to_device`")
+    frame, level = sys._getframe(), 1
+    while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"{message}, so it is copied", RuntimeWarning, stacklevel=level)
+
+
+def check_operands(call: Call, kinds: Sequence[Any]) -> bool:
+    """Check the copies that `call` implies, and say if there are any. Python scalars are free."""
+    if call.local is None:
+        return False
+    target = (call.output.parts[0] if call.output.parts else call.output).device
+    foreign = [x for x in kinds if isinstance(x, Spec) and x.device is not target]
+    for spec in foreign:
+        if not spec.device.is_host and policy.get() is not None:
+            raise ValueError(
+                f"{call.op.name} has operands on two devices, {target} and {spec.device}; "
+                "choose one with `to_device` or `eg.device`"
+            )
+        check_copy(call.op, spec, target)
+    return bool(foreign)
+
+
+def brought_to(target: Device, op: Op, operands: Sequence[Any]) -> Sequence[Any]:
+    """The operands of `op`, with the tensors among them copied to `target` by the policy."""
+    for at, x in enumerate(operands):
+        if isinstance(x, Tensor) and x._spec.device is not target:
+            check_copy(op, x._spec, target)
+            operands = [*operands[:at], move(x, target, keep=True), *operands[at + 1 :]]
+    return operands
+
+
+class DeviceScope:
+    """The interceptor behind `device`. There is at most one in a stack."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+        if op.crosses or op.kind is Kind.VIEW:  # a view stays with the memory that it shows
+            return apply(op, *operands, **attrs)
+        result = apply(op, *brought_to(self.device, op, operands), **attrs)
+        if any(type(x) is Tensor for x in operands):
+            return result
+        if type(result) is Tensor:  # it had nothing to follow
+            return move(result, self.device)
+        return tuple(move(part, self.device) for part in result)
+
+    def read_variable(self, variable: Tensor, value: Tensor, /) -> None:
+        pass
+
+    def __enter__(self) -> Device:
+        enter(interceptors=(*unscoped(ambient.get().interceptors), self))
+        return self.device
+
+    def __exit__(self, *exc_info: object) -> None:
+        leave()
+
+
+def device(name: Device | str, /) -> DeviceScope:
+    """Inside `with device(name):`, ops run there and new tensors are made there."""
+    return DeviceScope(find_device(name))
+
+
+def unscoped(interceptors: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([each for each in interceptors if type(each) is not DeviceScope])
+
+
+def stacked(interceptors: tuple[Any, ...], new: Any) -> tuple[Any, ...]:
+    """The stack with one more. A scope stays on top, so that the others see its copies as ops."""
+    others = unscoped(interceptors)
+    return (*others, new, *(each for each in interceptors if type(each) is DeviceScope))
+
+
+class Unplaced:
+    """A block in which ops follow their operands, whatever the scope and the policy say."""
+
+    def __enter__(self) -> None:
+        self._token, interceptors = policy.set(None), ambient.get().interceptors
+        self._scoped = bool(interceptors) and DeviceScope in map(type, interceptors)
+        if self._scoped:
+            enter(interceptors=unscoped(interceptors))
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._scoped:
+            leave()
+        policy.reset(self._token)
+
+
+def chosen_device(given: DeviceLike, default: Device = CPU) -> Device:
+    """Where a new tensor goes: by the argument `device=`, or else by the scope."""
+    if given is not None:
+        return find_device(given)
+    for interceptor in ambient.get().interceptors:
+        if type(interceptor) is DeviceScope:
+            return interceptor.device
+    return default
+
+
+def apply_on(given: DeviceLike, op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
+    """`apply` on the chosen device, if there is one, with no regard for the policy."""
+    if given is None and not ambient.get().interceptors:
+        return apply(op, *operands, **attrs)
+    target = chosen_device(given, None)  # type: ignore[arg-type]
+    if target is None:
+        return apply(op, *operands, **attrs)
+    with Unplaced(), DeviceScope(target):
+        return apply(op, *operands, **attrs)

@@ -36,7 +36,7 @@ _new, _ambient_now, _errstate_now = object.__new__, ambient.get, numpy_errstate.
 
 
 class Interceptor(Protocol):
-    """A tape, a tracer or a parallel device. Push one with `_ambient.enter(interceptors=...)`."""
+    """A tape, a tracer or a device scope. Push one with `_ambient.enter(interceptors=...)`."""
 
     def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
         """Give the op's result. Ops applied meanwhile see only the interceptors below this one.
@@ -169,11 +169,13 @@ def prepare(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[A
             if not unknown:
                 raise
             for tensor in unknown:  # the rule cannot do without their lengths
-                tensor.result()
+                tensor._known_spec()
             return prepare(op, operands, attrs)
-        if len(op.calls) >= _MAX_CACHED_CALLS:
-            op.calls.clear()
-        op.calls[tuple(key)] = call
+        # A call that copies an operand is not cached, so that it meets the policy each time.
+        if not ops._device.check_operands(call, key):
+            if len(op.calls) >= _MAX_CACHED_CALLS:
+                op.calls.clear()
+            op.calls[tuple(key)] = call
     if has_scalars:
         for index, source in enumerate(sources):
             if type(source) in _SCALARS:

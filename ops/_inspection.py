@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
+from .._device import Device, DeviceLike, devices
 from .._spec import DType
-from ._device import CPU, Device, DeviceLike, check_device
+from ._device import chosen_device
 from ._dtypes import DTYPES, DTypeKind, complex128, float16, float64, int64, isdtype
 
 __all__ = ["__array_api_version__", "__array_namespace_info__", "e", "inf", "nan", "newaxis", "pi"]
@@ -28,15 +29,15 @@ class NamespaceInfo:
 
     def default_device(self) -> Device:
         """Where a new tensor goes unless `device` says otherwise."""
-        return CPU
+        return chosen_device(None)
 
     def devices(self) -> tuple[Device, ...]:
         """Every device."""
-        return (CPU,)
+        return devices()
 
     def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, DType]:
         """The dtype of each kind that is used when none is given."""
-        check_device(device)
+        chosen_device(device)
         return {
             "real floating": float64,
             "complex floating": complex128,
@@ -48,7 +49,7 @@ class NamespaceInfo:
         self, *, device: DeviceLike = None, kind: DTypeKind | None = None
     ) -> dict[str, DType]:
         """The standard's dtypes of `kind`, by name. It does not count float16 among them."""
-        check_device(device)
+        chosen_device(device)
         standard = (dtype for dtype in DTYPES if dtype != float16)
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 

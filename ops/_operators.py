@@ -76,6 +76,8 @@ def keeps_spec(op: Op, target: Spec, other: Spec | type) -> bool:
     """Whether the result can simply take the target's place."""
     if not target.known or (isinstance(other, Spec) and not other.known):
         return False
+    if isinstance(other, Spec) and other.device is not target.device:
+        return False
     operand = Tensor(None, other) if isinstance(other, Spec) else other()
     output = prepare(op, (Tensor(None, target), operand), {})[0].output
     return all(

@@ -84,8 +84,7 @@ def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
     """
     x, shape = asarray(x), int_tuple(shape)
     if not (x._spec.known or copy or _surely_has_view(x)):
-        x.result()  # whether there is a view depends on the lengths
-        x._current()
+        x._known_spec()  # whether there is a view depends on the lengths
     if copy or not (x._spec.contiguous or _has_view(x._spec, shape)) or _splits_part(x, shape):
         if copy is False:
             raise ValueError(f"reshape: this layout of {x.shape} needs a copy to become {shape}")

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._handle import Handle
+from .._device import CPU, Device, DeviceLike, find_device
+from .._handle import Handle, fetch, wait_for
 from .._node import Node
-from .._spec import Array, DType, Shape, Spec, spec_like
-from ._device import CPU, Device, DeviceLike, check_device
+from .._residents import Resident
+from .._spec import Array, DType, Shape, Spec, placed, spec_like
 from ._methods import ArrayMethods
 from ._protocols import Protocols
 from ._symbols import Symbol, current_tracer
@@ -60,9 +61,21 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
                         source.previous,
                     )
             source = settled
-        if not self._spec.known and type(source) is np.ndarray:
-            self._spec = spec_like(source)
+        if not self._spec.known and type(source) in (np.ndarray, Resident):
+            self._spec = placed(spec_like(source), self._spec.device)
         return source
+
+    def _on_host(self) -> Any:
+        return self._current() if self._spec.device.is_host else fetch(self._current())
+
+    def _known_spec(self) -> Spec:
+        """Wait for the lengths that depend on data. The value stays on its device."""
+        value = wait_for(self._current())
+        spec = spec_like(value if type(value) is Resident else self._present(value))
+        if not spec.known:
+            raise ValueError(f"the components of a tensor of {spec} differ in shape; unpack it")
+        self._current()
+        return spec
 
     def _become(self, other: "Tensor") -> None:
         """Take on another tensor's value, as assignment does."""
@@ -94,7 +107,7 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
     @property
     def shape(self) -> Shape:
         """The length of each axis. This waits only if they depend on data, as after `nonzero`."""
-        return self._spec.shape if self._spec.known else self.result().shape
+        return self._spec.shape if self._spec.known else self._known_spec().shape
 
     @property
     def dtype(self) -> DType:
@@ -106,7 +119,7 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
 
     @property
     def size(self) -> int:
-        return self._spec.size if self._spec.known else self.result().size
+        return self._spec.size if self._spec.known else self._known_spec().size
 
     @property
     def itemsize(self) -> int:
@@ -118,14 +131,13 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
 
     @property
     def device(self) -> Device:
-        return CPU
+        return self._spec.device
 
     def to_device(self, device: DeviceLike, /, *, stream: Any = None) -> "Tensor":
-        """This tensor on `device`."""
-        check_device(device)
+        """A copy on `device`, made in the background; this very tensor if it is there."""
         if stream is not None:
-            raise ValueError(f"{CPU} has no streams; executors order the work")
-        return self
+            raise ValueError("to_device takes no stream; executors order the work")
+        return self if device is None else _device.move(self, find_device(device))
 
     def __getitem__(self, key: Any, /) -> "Tensor":
         return _indexing.getitem(self, key)
@@ -134,7 +146,7 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
         _indexing.setitem(self, key, value)
 
     def _is_traced(self) -> bool:
-        return type(self._current()) not in (np.ndarray, Node)
+        return type(self._current()) not in (np.ndarray, Node, Resident)
 
     def __repr__(self) -> str:
         """The values if they are there, or else why not. It neither waits nor submits."""
@@ -143,6 +155,8 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
             source, steps = view.base._source, view.chain()
         snapshot = Tensor(source, self._spec)
         state, value = snapshot._state(), snapshot._current()
+        if type(value) is Resident:
+            value = value.copies.get(CPU)
         if type(value) is not np.ndarray:
             return f"<Tensor {self._spec} {'traced' if snapshot._is_traced() else state}>"
         for step in steps:
@@ -152,7 +166,9 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
             value = step.op.reference(value, **step.settings)
         values = np.array2string(np.asarray(value), separator=", ", prefix="Tensor(")
         elided = value.size == 0 or value.size > np.get_printoptions()["threshold"]
-        return f"Tensor({values}, {f'shape={value.shape}, ' if elided else ''}dtype={self.dtype})"
+        shape = f"shape={value.shape}, " if elided else ""
+        device = "" if self.device is CPU else f", device={self.device}"
+        return f"Tensor({values}, {shape}dtype={self.dtype}{device})"
 
     __hash__ = object.__hash__  # by identity, as for any handle, although `==` is elementwise
 
@@ -179,4 +195,4 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
 
 
 # Tensors are made by ops and have ops as methods. These come last to close that circle.
-from . import _aliasing, _indexing, _operators  # noqa: E402, F401
+from . import _aliasing, _device, _indexing, _operators  # noqa: E402, F401

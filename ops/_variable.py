@@ -16,14 +16,16 @@ from .. import ops
 from .._ambient import ambient, defaults, quiet, strict_errstate
 from .._clients import current_client
 from .._failures import deliver
-from .._handle import Handle
+from .._handle import Handle, fetch, wait_for
 from .._node import LOCK, Node, resolve
 from .._op import Attrs, Op
+from .._residents import Resident
 from .._spec import Array
 from .._submitting import submit
 from .._waiting import block, deadline_of, suspend
 from ._conversion import PACK, asarray
 from ._declare import composite
+from ._device import brought_to
 from ._dispatch import Operand, apply, new_node, prepare, up_to_date
 from ._elementwise import ADD, SUBTRACT, as_operand
 from ._examples import Example, Sampler
@@ -90,21 +92,29 @@ class Write(Handle[Array]):
     def _current(self) -> Any:
         return self._source
 
+    def _on_host(self) -> Any:
+        source = self._source
+        away = type(source) is Node and source.call and not source.call.output.device.is_host
+        return fetch(source) if away else source
+
     def result(self, timeout: float | None = None) -> Array:
+        deadline = deadline_of(timeout)
         if type(self._source) is Node:
-            block(self._source, deadline_of(timeout))
-        return self._outcome()
+            block(self._source, deadline)
+        value = self._outcome()
+        return self._present(wait_for(fetch(value), deadline) if type(value) is Resident else value)
 
     async def _await(self, source: Any) -> Array:
         await suspend(source if type(source) is Node else None)
-        return self._outcome()
+        value = self._outcome()
+        return await super()._await(value) if type(value) is Resident else self._present(value)
 
-    def _outcome(self) -> Array:
+    def _outcome(self) -> Any:
         source = self._source
         if type(source) is not Node:
-            return self._present(source)
+            return source
         if source.failure is None:
-            return self._present(source.value)
+            return source.value
         client = current_client()
         with LOCK:
             deliver(source.failure, client)
@@ -137,7 +147,7 @@ class Variable(Tensor):
             raise TypeError(f"a variable cannot be made while {tracer.scope.name} is traced")
         value = asarray(initial_value, dtype=dtype)
         if not value._spec.known:
-            value.result()
+            value._known_spec()
         if trainable and value.dtype.kind not in "fc":
             raise TypeError(f"a variable of {value.dtype} has no gradient, so cannot be trainable")
         if isinstance(initial_value, Tensor):  # which may be borrowed, or in another layout
@@ -154,6 +164,7 @@ class Variable(Tensor):
 
     def _write(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Write:
         """Make `op(latest version, *operands)` the next version. It must have the same spec."""
+        operands = brought_to(self._spec.device, op, operands)
         current, latest, write = ambient.get(), self._source, Write()
         if (tracer := current_tracer()) is not None:
             write._source = tracer.write_variable(self, op, up_to_date(operands), attrs)

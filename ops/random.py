@@ -16,10 +16,13 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from .. import ops
+from .._ambient import ambient
 from .._op import Op
+from .._placement import device_for
 from .._spec import Array, DType, Shape, Spec
 from ._axes import int_tuple
 from ._declare import opaque
+from ._device import chosen_device, move
 from ._dispatch import Operand, apply, constant
 from ._examples import Example, Sampler
 from ._symbols import current_tracer
@@ -223,7 +226,11 @@ class Generator:
         return hashlib.blake2s(message + (b"" if self._seeded else _process_salt)).digest()
 
     def _draw(self, op: Op, *operands: Operand, **attrs: Any) -> Tensor:
-        return apply(op, _next_key(self), *operands, **attrs)
+        key = _next_key(self)
+        if operands or ambient.get().interceptors:  # the key is not the user's to move
+            tensors = [x._spec for x in operands if isinstance(x, Tensor)]
+            key = move(key, chosen_device(None, device_for(tensors)))
+        return apply(op, key, *operands, **attrs)
 
     def spawn(self, n_children: int) -> "list[Generator]":
         """Independent generators: one for each thread makes draws from threads repeatable too."""

@@ -87,7 +87,7 @@ def test_inspection_agrees():
     assert ours.default_dtypes().keys() == theirs.default_dtypes().keys()
     for kind in (None, ("bool", "complex floating"), *KINDS):
         assert ours.dtypes(kind=kind).keys() == theirs.dtypes(kind=kind).keys()
-    assert ours.devices() == (eg.ones(1).device,)
+    assert ours.devices()[0] == ours.default_device() == eg.ones(1).device
 
 
 def test_a_tensor_leads_to_the_namespace():

@@ -128,7 +128,7 @@ def test_memory_lent_through_dlpack_is_not_reused():
     assert not shared.any()
 
 
-def test_there_is_one_device():
+def test_the_default_device_is_the_first_cpu():
     x = eg.ones(1, device="cpu")
     assert str(x.device) == "cpu:0"
     assert x.to_device(x.device).device == eg.__array_namespace_info__().default_device()

@@ -1,0 +1,141 @@
+"""The `Device` protocol, the CPU behind it, and the names by which devices are found."""
+
+import abc
+import os
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import WeakValueDictionary
+
+if TYPE_CHECKING:
+    from ._program import Program
+    from ._queue import Queue
+    from ._residents import Resident
+    from ._spec import Array, Shape
+
+serving: ContextVar["Queue | None"] = ContextVar("eagerly.serving", default=None)
+"""Inside a device's method, the executor that it works for; None when a client reads a value."""
+
+
+class Device(abc.ABC):
+    """A place where values live and ops run. A *buffer* is whatever it keeps a value in.
+
+    Its methods are called on worker threads, several at once, and may block. What one raises is a
+    late error of the node that it was called for. Buffers never change, and are freed by dropping.
+    """
+
+    name: str
+    is_host = False  # its buffers are NumPy arrays, and the engine runs its ops
+    in_background = False  # its work outlasts its calls, so `sync`, `drain` and `close` `finish` it
+    precedence = 2  # an op runs on the device of the first operand for which this is highest
+
+    @abc.abstractmethod
+    def copy_in(self, array: "Array", /) -> Any:
+        """A buffer with a copy of `array`, which is in C order."""
+
+    @abc.abstractmethod
+    def copy_out(self, buffer: Any, /) -> "Array":
+        """The buffer's value as a NumPy array, in any layout."""
+
+    @abc.abstractmethod
+    def run(self, program: "Program", inputs: Sequence[Any], /) -> Sequence[Any]:
+        """A buffer for each of the program's outputs, given one for each of its inputs.
+
+        A call with several results has a tuple of buffers. The program's specs name no device.
+        """
+
+    def shape_of(self, buffer: Any, /) -> "Shape":
+        """Asked only of a result whose lengths depend on data."""
+        return tuple(buffer.shape)
+
+    def copy_from(self, value: "Resident", /) -> Any:
+        """A buffer, in C order, with another device's value. By default it goes by the host."""
+        return self.copy_in(value.to_host(keep=False))
+
+    def pack(self, tensors: Sequence[Any], /) -> Any:
+        """One tensor made of several, for a device that has components. Clients call this."""
+        raise TypeError(f"{self} has no components to pack")
+
+    def finish(self) -> None:  # noqa: B027
+        """Wait for the work that earlier calls for the same executor left running."""
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, str) and other == self.name)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+DeviceLike: TypeAlias = Device | str | None
+
+
+class Host(Device):
+    """`cpu:N`. All of them share the machine's memory and the engine's threads."""
+
+    is_host = True
+
+    def __init__(self, index: int) -> None:
+        self.name, self.precedence = f"cpu:{index}", min(index, 1)
+
+    def copy_in(self, array: "Array", /) -> "Array":
+        return array.copy()
+
+    def copy_out(self, buffer: "Array", /) -> "Array":
+        return buffer
+
+    def run(self, program: "Program", inputs: Sequence[Any], /) -> Sequence[Any]:
+        from . import cpu  # which needs specs, and they need `CPU`
+
+        return cpu.run(program, inputs, cpu.num_threads())[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_device, (self.name,)
+
+
+_known: WeakValueDictionary[str, Device] = WeakValueDictionary()
+_registered: list[Device] = []
+
+families: dict[str, Callable[[str], Device]] = {}
+"""For names such as "cuda:0", by what comes before the colon: makes the device when first named."""
+
+
+def enlist(device: Device) -> None:
+    """Make `device` known for as long as it lives. Calls are cached by name, so never reuse one."""
+    name = getattr(device, "name", None)
+    if not isinstance(device, Device) or not isinstance(name, str):
+        raise TypeError(f"a device must subclass Device and have a `name`; got {type(device)}")
+    if name == "cpu" or _known.setdefault(name, device) is not device:
+        raise ValueError(f"a device named {name!r} already exists; choose another name")
+
+
+def register_device(device: Device, /) -> Device:
+    """Make `device` known by its `name`, for the life of the process, and return it."""
+    enlist(device)
+    if device not in _registered:
+        _registered.append(device)
+    return device
+
+
+def find_device(device: Device | str) -> Device:
+    """The device that has this name. One that is given itself is registered if it is new."""
+    if isinstance(device, Device):
+        return device if _known.get(device.name) is device else register_device(device)
+    if not isinstance(device, str):
+        raise TypeError(f"a device is a Device or its name, not {type(device).__name__}")
+    name = device if ":" in device or device in _known else f"{device}:0"
+    if (found := _known.get(name)) is not None:
+        return found
+    if (make := families.get(name.partition(":")[0])) is not None:
+        return register_device(make(name))
+    raise ValueError(f"there is no device {device!r}; there are {', '.join(_known)}")
+
+
+def devices() -> tuple[Device, ...]:
+    """Every device that is known."""
+    return tuple(_known.values())
+
+
+CPU, *_ = [register_device(Host(index)) for index in range(max(os.cpu_count() or 1, 8))]
