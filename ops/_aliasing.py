@@ -35,6 +35,7 @@ class Views:
 
     references: list[weakref.ref[Tensor]] = attrs.Factory(list)
     prune_at: int = 16
+    variable: "ops.Variable | None" = None  # if the base is a read of one, which writes go to too
 
 
 @attrs.define(eq=False)
@@ -153,6 +154,8 @@ def update(base: Tensor, op: Op, /, *given: Any, **settings: Any) -> None:
     if isinstance(base, ops.Variable):
         base._write(op, given, settings)
         return
+    if type(base._aliases) is Views and base._aliases.variable is not None:
+        base._aliases.variable._write(op, operands, settings)
     if (tracer := current_tracer()) is not None:
         tracer.before_assignment(base)
     operands = brought_to(base._spec.device, op, given)

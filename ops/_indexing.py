@@ -260,7 +260,16 @@ ASSIGN = opaque(
 
 def _scatter_add(x: Array, values: Array, *indices: Array, key: Key) -> Array:
     result = x.copy()
-    np.add.at(result, numpy_key(key, indices), values.astype(x.dtype, copy=False))
+    values = values.astype(x.dtype, copy=False)
+    rows = indices[0] if key == (ARRAY,) and indices[0].dtype.kind == "i" else None
+    if rows is not None and x.ndim > 1 and x.size and np.all((-len(x) <= rows) & (rows < len(x))):
+        # `add.at` is many times faster on a vector, and adds in the same order.
+        width = x.size // len(x)
+        places = rows.astype(np.intp)[..., None] * width + np.arange(width)
+        values = np.broadcast_to(values, rows.shape + x.shape[1:])
+        np.add.at(result.reshape(-1), places.reshape(-1), values.reshape(-1))
+    else:
+        np.add.at(result, numpy_key(key, indices), values)
     return result
 
 

@@ -5,8 +5,8 @@ way out of it, and `Variable._write` the only way in.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from .._residents import Resident
 from .._spec import Array
 from .._submitting import submit
 from .._waiting import block, deadline_of, suspend
+from ._aliasing import Views
 from ._conversion import PACK, asarray
 from ._declare import composite
 from ._device import brought_to
@@ -50,6 +51,10 @@ _IN_PLACE = {
     "lshift": "bitwise_left_shift",
     "rshift": "bitwise_right_shift",
 }
+_VIEW_MEMBERS = (
+    *("__getitem__", "__iter__", "T", "mT", "real", "imag", "conj", "conjugate"),
+    *("reshape", "ravel", "squeeze", "swapaxes", "transpose"),
+)
 _PLAIN_OPS = {"add": ADD, "subtract": SUBTRACT}
 
 
@@ -223,20 +228,11 @@ class Variable(Tensor):
     def _current(self) -> Any:
         return self._read()._source
 
-    def __getitem__(self, key: Any, /) -> Tensor:
-        return self._read()[key]
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter(self._read())
-
-    def conj(self) -> Tensor:
-        return self._read().conj()
-
-    conjugate = conj
-
-    # Without their setters, which would write to a copy.
-    real = property(lambda self: self._read().real)
-    imag = property(lambda self: self._read().imag)
+    def _read_for_view(self) -> Tensor:
+        """A read that nobody else holds. Writes through its views reach this variable."""
+        value = self._read()
+        value._aliases = Views(variable=self)
+        return value
 
     def __copy__(self) -> "Variable":
         return Variable(self, trainable=self.trainable, name=self.name)
@@ -267,3 +263,23 @@ def _in_place(how: str) -> Callable[[Variable, Operand], Variable]:
 
 for _operator, _how in _IN_PLACE.items():
     setattr(Variable, f"__i{_operator}__", _in_place(_how))
+
+
+def _on_a_read(name: str) -> Any:
+    member = getattr(Tensor, name)
+    if isinstance(member, property):
+        return property(
+            lambda self: getattr(self._read_for_view(), name),
+            member.fset and (lambda self, value: setattr(self._read_for_view(), name, value)),
+            doc=member.__doc__,
+        )
+
+    @wraps(member)
+    def method(self: Variable, /, *args: Any, **kwargs: Any) -> Any:
+        return member(self._read_for_view(), *args, **kwargs)
+
+    return method
+
+
+for _name in _VIEW_MEMBERS:
+    setattr(Variable, _name, _on_a_read(_name))

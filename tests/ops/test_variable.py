@@ -314,3 +314,16 @@ def test_interceptors_hear_of_reads_outermost_first_and_not_of_writes():
         _ambient.leave()
     assert tuple(each for each, _, _ in heard) == listeners
     assert all(variable is v and read is value for _, variable, read in heard)
+
+
+def test_a_write_through_a_view_reaches_the_variable():
+    def program(w):
+        w[0][1] = 5
+        w.T[2] = 7
+        w[1] += 1
+        for row in w:
+            row *= 2
+        w.reshape(-1)[0] = -1
+        return np.asarray(w)
+
+    assert np.array_equal(program(eg.Variable(np.ones((2, 3)))), program(np.ones((2, 3))))
