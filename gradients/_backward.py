@@ -50,18 +50,18 @@ class Tape(Recorder):
         attrs: Attrs,
         result: Any,
     ) -> None:
-        tracked = tuple([note is not None for note in notes])
-        plan = derivative.plans.get(tracked) or derivative.plan(tracked)
-        saved, histories = [], []
-        for operand, keeps, is_tracked in zip(operands, plan.keeps, tracked):  # noqa: B905
+        tracked = tuple(map(bool, notes))
+        keeps, keeps_out = derivative.plans.get(tracked) or derivative.plan(tracked)
+        saved, histories = [*operands], []
+        for at, operand in enumerate(saved):
             if type(operand) is Tensor:
-                if is_tracked:
+                if tracked[at]:
                     histories.append(operand._history)
-                operand = operand._snapshot() if keeps or not operand._spec.known else operand._spec
-            saved.append(operand)
+                spec = operand._spec
+                saved[at] = operand._snapshot() if keeps[at] or not spec.known else spec
         record = Record(derivative, notes, histories, saved, attrs)  # type: ignore[arg-type]
         if type(result) is Tensor:
-            record.out = Tensor(result._source if plan.keeps_out else None, result._spec)
+            record.out = Tensor(result._source if keeps_out else None, result._spec)
             self.annotate(result, record)
             return
         whole = self.annotate(Tensor(None, result[0]._spec), record)
@@ -69,7 +69,7 @@ class Tape(Recorder):
             if part._spec.dtype.kind in "fc":
                 self.annotate(part, Record(None, (record,), (whole,), (), index))
         # Higher orders need the history of each, even of one that the user drops. That is a cycle.
-        record.out = tuple([part._snapshot() if plan.keeps_out else None for part in result])
+        record.out = tuple([part._snapshot() if keeps_out else None for part in result])
 
     def backward(
         self, seeds: Seeds, sources: Sequence[Record | None], keep: bool

@@ -107,7 +107,7 @@ class Recorder:
                 with Unplaced():  # its constants are not the user's to move
                     return replay(call.body, operands, self.intercept)
         if len(operands) == 2 and not attrs and op.ufunc is not None:
-            result = apply_binary(op, *operands)
+            result: Any = apply_binary(op, *operands)
         else:
             result = apply(op, *operands, **attrs)
         if not tracked or op is STOP_GRADIENT:

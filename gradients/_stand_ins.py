@@ -38,7 +38,7 @@ def _gradient_op(op: Op, needed: tuple[bool, ...], given: tuple[bool, ...]) -> O
     from ._backward import differentiate  # here, because a tape is what asks for stand-ins
 
     def forward(*operands: Tensor, **attrs: Any) -> Any:
-        result = apply(op, *operands, **attrs)
+        result: Any = apply(op, *operands, **attrs)
         return result if type(result) is tuple else (result,)
 
     def gradients(*tensors: Tensor, **attrs: Any) -> list[Tensor]:

@@ -23,7 +23,7 @@ For complex values a rule is the adjoint of the derivative: `g * conj(f'(x))`, a
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
@@ -68,11 +68,9 @@ class Rule:
         return self.function(**arguments)
 
 
-@attrs.frozen(eq=False)
-class Plan:
+class Plan(NamedTuple):
     """What to keep of one application of an op, given which of its operands are tracked."""
 
-    derivative: "Derivative"
     keeps: tuple[bool, ...]  # for each operand
     keeps_out: bool
 
@@ -108,7 +106,7 @@ class Derivative:
                     kept[place] = True if isinstance(place, int) else [True] * len(kept[place])  # type: ignore[index, assignment]
             if len(self.plans) >= _MAX_CACHED_PLANS:
                 self.plans.clear()
-            plan = self.plans[tracked] = Plan(self, tuple(kept[FIRST_OPERAND:]), kept[1])
+            plan = self.plans[tracked] = Plan(tuple(kept[FIRST_OPERAND:]), kept[1])
         return plan
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import eagerly as eg
 from tools.examples.optimizers import Adam
 
+from . import libraries
 from .harness import OURS, Case, Settings, Target
-from .libraries import installed
 
 Contender: TypeAlias = Callable[[], Any]
 
@@ -146,9 +146,9 @@ def _cases(
     for widths, batch in nets:
         task = _task(widths, batch, steps, adam)
         contenders = {OURS: _ours(task)}
-        if installed("torch"):
+        if libraries.installed("torch"):
             contenders["PyTorch"] = _pytorch(task)
-        if installed("autograd") and not adam:
+        if libraries.installed("autograd") and not adam:
             contenders["autograd"] = _autograd(task)
         name = f"{'-'.join(map(str, widths))}, batch {batch}"
         yield Case(name, contenders, targets, partial(_by_hand, task), steps, tolerance=1e-3)
@@ -164,4 +164,4 @@ def wide_net(settings: Settings) -> Iterator[Case]:
     nets = [((784, 1024, 1024, 10), 256), ((500, 1500, 700, 20), 100)]
     if settings.quick:
         nets = [((49, 64, 64, 10), 16)]
-    return _cases(nets, 2 if settings.quick else 10, True, [Target(["PyTorch"], 1.5)])
+    return _cases(nets, 2 if settings.quick else 20, True, [Target(["PyTorch"], 1.5)])
