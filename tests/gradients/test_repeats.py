@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._call import PART
 from eagerly._op import registry
 from eagerly.gradients import _repeats
 from eagerly.gradients._table import table
 from eagerly.ops._dispatch import apply
 from eagerly.ops._examples import Sampler
 
-OPS = [op for op in registry.values() if op in table and op.example and op is not PART]
+REFUSED = {"custom_result"}  # by design, outside a traced function
+OPS = [op for op in registry.values() if op in table and op.example and op.name not in REFUSED]
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
