@@ -12,6 +12,7 @@ from .._spec import UNKNOWN, Array, DType, Shape, Spec
 from ._aliasing import take_view
 from ._axes import Ints, int_tuple, one_axis, with_length
 from ._conversion import PACK, asarray
+from ._creation import FULL
 from ._declare import CHEAP, composite, opaque
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
@@ -68,6 +69,10 @@ def STACK(*arrays: Tensor, axis: int) -> Tensor:
     for x in arrays:
         if x.shape != arrays[0].shape:
             raise ValueError(f"stack: shapes {arrays[0].shape} and {x.shape} must be the same")
+    shape = arrays[0].shape
+    if axis < len(shape):  # one view of the result, instead of one of each operand
+        joined = apply(CONCAT, *arrays, axis=axis)
+        return reshape(joined, (*shape[:axis], len(arrays), *shape[axis:]))
     return apply(CONCAT, *[expand_dims(x, axis) for x in arrays], axis=axis)
 
 
@@ -177,7 +182,7 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: SupportsIndex | None = None
     if axis is None:
         x, axis = flattened(x), 0
     axis = one_axis("repeat", axis, x.ndim)
-    if isinstance(repeats, int | np.integer):
+    if isinstance(repeats, (int, np.integer)):
         return apply(REPEAT, x, count=int(repeats), axis=axis)
     return apply(REPEAT, x, repeats, count=None, axis=axis)
 
@@ -290,10 +295,10 @@ def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Te
     vectors, axes = list(map(asarray, arrays)), list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = reversed(axes[:2])
-    shape = [vectors[axis].size for axis in axes]
+    shape = tuple([vectors[axis].size for axis in axes])
     ones = (1,) * len(axes)
     return tuple(
-        apply(PACK, broadcast_to(reshape(vector, with_length(ones, axis, vector.size)), shape))
+        apply(FULL, reshape(vector, with_length(ones, axis, vector.size)), shape=shape)
         for vector, axis in zip(vectors, axes, strict=True)
     )
 

@@ -213,19 +213,19 @@ def arange(
     device: DeviceLike = None,
 ) -> Tensor:
     """From `start` up to but not including `stop`, `step` apart; or from 0 up to `start`."""
-    bounds = (0, start, step) if stop is None else (start, stop, step)
-    start, stop, step = map(_real_number, bounds)
+    if stop is None:
+        start, stop = 0, start
+    start, stop, step = _real_number(start), _real_number(stop), _real_number(step)
     span = stop - start
     steps = span / step if step else math.nan
     if not math.isfinite(steps):
         raise ValueError(f"arange cannot get from {start} to {stop} in steps of {step}")
-    length = (
-        max(math.ceil(steps), 1) if span and (span > 0) == (step > 0) else 0
-    )  # `steps` may underflow
+    # `steps` may have underflowed to 0.
+    length = (math.ceil(steps) or 1) if span and (span > 0) == (step > 0) else 0
     dtype = (int64 if type(span + step) is int else float64) if dtype is None else as_dtype(dtype)
     if dtype.kind == "b" and length > 2:
         raise TypeError(f"arange: bool has two values, and {length} were asked for")
-    if dtype.kind in "iu":
+    if dtype.kind in "iu" and not (0 <= start < 64 and 0 < step < 64):
         np.array((start, start + step)[:length], dtype)  # raises if they do not fit
     operands = [x if -(2**63) <= x < 2**63 else _wide(x) for x in (start, stop, step)]
     return apply_on(device, ARANGE, *operands, length=length, dtype=dtype)
@@ -270,12 +270,13 @@ def linspace(
     endpoint: bool = True,
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`, which is the last if `endpoint`."""
-    ends: list[Any] = [x if type(x) in (int, float, complex) else asarray(x) for x in (start, stop)]
-    working = result_type(*ends, 1.0)
-    as_is = working == float64  # a Python float is then the cheapest operand
-    ends = [
-        float(x) if as_is and type(x) is not Tensor else asarray(x, dtype=working) for x in ends
-    ]
+    ends: list[Any]
+    if isinstance(start, (int, float)) and isinstance(stop, (int, float)):
+        ends, working = [float(start), float(stop)], float64
+    else:
+        ends = [x if type(x) in (int, float, complex) else asarray(x) for x in (start, stop)]
+        working = result_type(*ends, 1.0)
+        ends = [asarray(x, dtype=working) for x in ends]
     (num,) = as_shape(num)
     dtype = working if dtype is None else as_dtype(dtype)
     return apply_on(device, LINSPACE, *ends, num=num, endpoint=bool(endpoint), dtype=dtype)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from .. import ops
 from .._op import Kind, Op
 from .._spec import Array, DType, Shape, Spec
-from ._declare import DEAR, declare, opaque
+from ._declare import DEAR, declare
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
 from ._tensor import Tensor
@@ -58,18 +59,29 @@ def _single_precision(name: str, gelu: bool) -> Op:
     return declare(name, Kind.ELEMENTWISE, rule=rule, formula=formula, cost=DEAR, example=example)
 
 
-def _scipy_erf(x: Array) -> Any:
-    from scipy.special import erf  # here, because it takes longer to import than all of eagerly
+class _SciPyErf:
+    """Stands for SciPy's ufunc until it is used, as that takes longer to import than eagerly."""
 
-    return erf(x)
+    @cached_property
+    def _ufunc(self) -> Any:
+        from scipy.special import erf
+
+        return erf
+
+    def __call__(self, *operands: Array, **options: Any) -> Any:
+        return self._ufunc(*operands, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ufunc, name)
 
 
 ERF_FLOAT32 = _single_precision("erf_float32", gelu=False)
 GELU_FLOAT32 = _single_precision("gelu_float32", gelu=True)
-ERF = opaque(
+ERF = declare(
     "erf",
-    _scipy_erf,
-    lambda x: (x.shape, x.dtype),
+    Kind.ELEMENTWISE,
+    ufunc=_SciPyErf(),
+    rule=lambda x: (x.shape, x.dtype),
     cost=DEAR,
     example=lambda draw: ([draw.array(draw.shape(), np.dtype(draw.choice("dD")))], {}),
 )

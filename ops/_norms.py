@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .. import ops
 from .._spec import Shape
-from ._axes import sorted_axes
+from ._axes import int_tuple, sorted_axes
 from ._declare import composite
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
@@ -111,9 +111,9 @@ def norm(
 ) -> Tensor:
     """NumPy's `norm`: a vector norm over one axis, and a matrix norm over two."""
     x = ops.asarray(x)
+    if ord is None and (axis is None or len(int_tuple(axis)) in (1, 2)):
+        return vector_norm(x, axis=axis, keepdims=keepdims)
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
-    if ord is None and (axis is None or len(axes) == 1):
-        return vector_norm(x, axis=axes, keepdims=keepdims)
     if len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)  # type: ignore[arg-type]
     if len(axes) != 2:

@@ -38,13 +38,16 @@ _ACCUMULATIONS: dict[np.ufunc, str] = {np.add: "cumsum", np.multiply: "cumprod"}
 def call_ufunc(
     ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    if method == "__call__" and not kwargs and _COMMON.issuperset(map(type, inputs)):
+        results = _attempt(_ufunc_as_op, (ufunc, method, inputs, kwargs), {})
+        return _on_values(ufunc, inputs, {}, False) if results is NotImplemented else results
     outputs = kwargs.get("out", ())
     others = set(map(type, (*inputs, *outputs))) - _COMMON
     if others and any(_overrides(kind, "__array_ufunc__") for kind in others):
         return NotImplemented
     if _are_plain(others) and all(isinstance(output, Tensor) for output in outputs):
         settings = {key: value for key, value in kwargs.items() if key != "out"}
-        results = _try(_ufunc_as_op, (ufunc, method, inputs, settings), {})
+        results = _attempt(_ufunc_as_op, (ufunc, method, inputs, settings), {})
         if results is not NotImplemented:
             if not outputs:
                 return results
@@ -141,6 +144,10 @@ def _are_plain(kinds: Collection[type]) -> bool:
 def _try(equivalent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not _accepts(equivalent, len(args), tuple(kwargs)):
         return NotImplemented
+    return _attempt(equivalent, args, kwargs)
+
+
+def _attempt(equivalent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         return equivalent(*args, **kwargs)
     except UnsupportedDTypeError as error:

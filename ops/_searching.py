@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import numpy as np
 
+from .. import ops
 from .._op import Op
 from .._spec import UNKNOWN, Array, DType, Shape, Spec
 from ._axes import Ints, one_axis, reduced_shape, sorted_axes
@@ -30,6 +31,7 @@ __all__ = [
 
 _INDEX = np.dtype(np.intp)
 _SCALARS = (bool, int, float, complex)
+_WORTH_SPLITTING = 2**19  # elements
 
 
 def _extreme(name: str, method: Any) -> Op:
@@ -88,6 +90,9 @@ def count_nonzero(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = F
     """How many elements over `axis`, or over all axes, are nonzero."""
     x = asarray(x)
     axes = sorted_axes("count_nonzero", axis, x.ndim)
+    if x._spec.size >= _WORTH_SPLITTING and (x.dtype.kind != "b" or len(axes) < x.ndim):
+        truths = x if x.dtype.kind == "b" else x != 0
+        return ops.sum(truths, axis=axes, keepdims=keepdims, dtype=_INDEX)
     return apply(COUNT_NONZERO, x, axis=axes, keepdims=bool(keepdims))
 
 

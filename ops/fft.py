@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from .. import ops
 from .._op import Op
 from .._spec import Array, DType, Shape, Spec
-from ._axes import with_length
+from ._arranging import ROLL
+from ._axes import int_tuple, sorted_axes, with_length
 from ._declare import opaque
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
@@ -139,7 +140,7 @@ def _over_axes(
     x = ops.asarray(x)
     if axes is None:
         axes = range(x.ndim) if s is None else range(-len(s), 0)
-    axes = normalize_axis_tuple(axes, x.ndim, name, allow_duplicate=True)
+    axes = tuple([normalize_axis_index(axis, x.ndim, name) for axis in int_tuple(axes)])
     if s is not None and len(s) != len(axes):
         raise ValueError(f"{name}: s={tuple(s)} and axes={axes} differ in length")
     if not axes:
@@ -201,8 +202,8 @@ def rfftfreq(
 
 def _roll_halves(x: Operand, axes: int | Ints, sign: int) -> Tensor:
     x = ops.asarray(x)
-    chosen = normalize_axis_tuple(range(x.ndim) if axes is None else axes, x.ndim)
-    return ops.roll(x, tuple(sign * (x.shape[axis] // 2) for axis in chosen), axis=chosen)
+    chosen, shape = sorted_axes("fftshift", axes, x.ndim), x.shape
+    return apply(ROLL, x, shift=tuple([sign * (shape[axis] // 2) for axis in chosen]), axis=chosen)
 
 
 def fftshift(x: Operand, /, *, axes: int | Ints = None) -> Tensor:

@@ -153,3 +153,11 @@ def test_results_whose_length_depends_on_data_do_not_wait(gate):
     assert [(result.ndim, result.done()) for result in results] == [(1, False)] * 6
     shut.open()
     assert [result.shape for result in results] == [(2,), (2,), (2,), (3,), (2,), (4,)]
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.float32, np.complex64])
+def test_a_large_count_of_nonzeros_is_numpys(dtype, axis):
+    array = np.random.default_rng(0).integers(-1, 2, (1024, 512)).astype(dtype)
+    count = eg.count_nonzero(array, axis=axis).numpy()
+    np.testing.assert_array_equal(count, np.count_nonzero(array, axis), strict=True)
