@@ -396,7 +396,8 @@ def remainder(x1: Operand, x2: Operand, /) -> Tensor:
 
 def sign(x: Operand, /) -> Tensor:
     """-1, 0 or 1; `x / abs(x)` for a complex number other than 0."""
-    return apply(SIGN, x)
+    x = asarray(x)
+    return apply(COMPLEX_SIGN if x._spec.dtype.kind == "c" else SIGN, x)
 
 
 def signbit(x: Operand, /) -> Tensor:
@@ -588,6 +589,12 @@ def COMPLEX_TANH(x: Tensor) -> Tensor:
     result = apply(TANH, x)
     flipped = signbit(apply(IMAG, result)) != signbit(apply(IMAG, x))
     return where(isinf(apply(REAL, x)) & flipped, conj(result), result)
+
+
+@composite("complex_sign", reference=np.sign, example=_complex_example)
+def COMPLEX_SIGN(x: Tensor) -> Tensor:
+    """NumPy lets an infinite part hide a NaN in the other, and the standard does not."""
+    return where(isnan(x), complex(math.nan, math.nan), apply(SIGN, x))
 
 
 def expm1(x: Operand, /) -> Tensor:

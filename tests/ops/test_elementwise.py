@@ -47,6 +47,8 @@ def test_complex_special_cases_follow_the_standard(dtype):
     same_bits(result, [0j, complex(inf, 0), -1 + 0j, -1 + 0j, complex(nan, 0)])
     z = [complex(inf, 2), complex(inf, -2), complex(-inf, 2)]
     same_bits(eg.tanh(eg.asarray(z, dtype=dtype)), [1 + 0j, complex(1, -0.0), complex(-1, 0)])
+    z = [complex(inf, nan), complex(nan, -inf), 2j]
+    same_bits(eg.sign(eg.asarray(z, dtype=dtype)), [complex(nan, nan), complex(nan, nan), 1j])
 
 
 @pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])
