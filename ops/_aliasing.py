@@ -155,7 +155,7 @@ def update(base: Tensor, op: Op, /, *given: Any, **settings: Any) -> None:
         base._write(op, given, settings)
         return
     if type(base._aliases) is Views and base._aliases.variable is not None:
-        base._aliases.variable._write(op, operands, settings)
+        base._aliases.variable._write(op, given, settings)
     if (tracer := current_tracer()) is not None:
         tracer.before_assignment(base)
     operands = brought_to(base._spec.device, op, given)
