@@ -1,5 +1,6 @@
 """Reverse mode: the notes that a tape makes, and the backward pass over them."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,13 +53,14 @@ class Tape(Recorder):
     ) -> None:
         tracked = tuple(map(bool, notes))
         keeps, keeps_out = derivative.plans.get(tracked) or derivative.plan(tracked)
-        saved, histories = [*operands], []
-        for at, operand in enumerate(saved):
+        saved, histories = [], []
+        for at, operand in enumerate(operands):
             if type(operand) is Tensor:
                 if tracked[at]:
                     histories.append(operand._history)
                 spec = operand._spec
-                saved[at] = operand._snapshot() if keeps[at] or not spec.known else spec
+                operand = operand._snapshot() if keeps[at] or not spec.known else spec
+            saved.append(operand)
         record = Record(derivative, notes, histories, saved, attrs)  # type: ignore[arg-type]
         if type(result) is Tensor:
             record.out = Tensor(result._source if keeps_out else None, result._spec)
@@ -81,7 +83,7 @@ class Tape(Recorder):
         wanted = [source for source in sources if source is not None]
         needed = set(wanted)
         steps: Steps = []
-        histories = [reference() for reference in self.histories[:]]
+        histories = list(map(operator.call, self.histories[:]))
         if not keep:
             self.histories = []
         for history in histories:

@@ -106,8 +106,8 @@ class Recorder:
             if call.body is not None:
                 with Unplaced():  # its constants are not the user's to move
                     return replay(call.body, operands, self.intercept)
-        if len(operands) == 2 and not attrs and op.ufunc is not None:
-            result: Any = apply_binary(op, *operands)
+        if op.ufunc is not None and len(operands) == 2 and not attrs:
+            result: Any = apply_binary(op, operands[0], operands[1])
         else:
             result = apply(op, *operands, **attrs)
         if not tracked or op is STOP_GRADIENT:

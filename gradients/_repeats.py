@@ -66,8 +66,11 @@ def _describe(
         if type(out) is not Tensor or derivative is None or not derivative.traceable:
             return None
         own = number.setdefault(record, ~len(number))
-        signature += derivative, own, out._spec, *record.attrs.items()
-        signature += map(number.get, record.parents)
+        signature += derivative, own, out._spec
+        for parent in record.parents:
+            signature.append(number.get(parent))
+        if record.attrs:
+            signature += record.attrs.items()
         for operand in record.operands:
             if type(operand) is Spec:
                 signature.append(operand)

@@ -217,6 +217,8 @@ def _seed(target: Tensor, weight: Any) -> Tensor:
     if weight is not None:
         return after(as_direction(weight, target, "an output gradient"), target)
     spec = target._spec
+    if not spec.ndim and is_settled(target):  # the usual loss
+        return Tensor(np.array(1, spec.dtype), spec)
     return after(constant(np.ones(spec.shape if is_settled(target) else (), spec.dtype)), target)
 
 
