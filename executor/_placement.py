@@ -56,15 +56,17 @@ def place(local: "Call", inputs: tuple[Spec, ...], bind: Callable[..., "Call"]) 
 
 def run_on(device: Device, program: Program, inputs: Sequence[Any]) -> list[Any]:
     """Run calls that all have `device` as their site, after copying in what is elsewhere."""
-    local, constants = _localized(program)
+    local, constants, outputs = _localized(program)
     buffers = [transfer(value, device, keep=True).buffer for value in (*inputs, *constants)]
     note_use(device)
-    outputs = zip(device.run(local, buffers), program.outputs, strict=True)
-    return [Resident.of(buffer, program.spec(slot)) for buffer, slot in outputs]
+    made = dict(zip(local.outputs, device.run(local, buffers), strict=True))
+    results = [tuple(map(made.get, at)) if type(at) is tuple else made[at] for at in outputs]
+    return list(map(Resident.of, results, map(program.spec, program.outputs)))
 
 
 @lru_cache(maxsize=256)
-def _localized(program: Program) -> tuple[Program, tuple[Array, ...]]:
+def _localized(program: Program) -> tuple[Program, tuple[Array, ...], tuple[Any, ...]]:
+    """What the device runs, its further inputs, and the slot or slots of each output."""
     instructions = tuple((call.local or call, slots) for call, slots in program.instructions)
     specs = {
         slot: spec
@@ -74,7 +76,9 @@ def _localized(program: Program) -> tuple[Program, tuple[Array, ...]]:
     inputs = tuple(specs[~at] for at in range(len(program.inputs)))
     local, constants, _ = flatten(Program(inputs, instructions, program.outputs))
     _keep_copies(constants)
-    return local, constants
+    outputs: tuple[Any, ...] = local.outputs
+    slots = [slot for at in outputs for slot in (at if type(at) is tuple else (at,))]
+    return local._replace(outputs=tuple(dict.fromkeys(slots))), constants, outputs
 
 
 def _keep_copies(constants: Sequence[Any]) -> None:
@@ -104,7 +108,8 @@ def split_by_device(body: Body) -> Callable[..., Any]:
             outputs = part.compute([values[slot] for slot in part.feeds])
         except Exception as error:
             if len(part.members) == 1:
-                body.halt(error, part.members[0], [values[slot] for slot in program.outputs])
+                if not _is_early_copy(*program.instructions[at := part.members[0]]):
+                    body.halt(error, at, [values[slot] for slot in program.outputs])
                 raise
         else:
             for slot, value in zip(part.results, outputs, strict=True):
@@ -124,14 +129,21 @@ def split_by_device(body: Body) -> Callable[..., Any]:
     return run
 
 
+def _is_early_copy(call: "Call", slots: tuple[int, ...]) -> bool:
+    """Implicit copies of a body's inputs are made first, so that they do not cut its runs."""
+    return call.op.crosses and call.attrs.get("keep", False) and slots[0] < 0
+
+
 def _parts(program: Program) -> list[_Part]:
     def group_of(at: int) -> object:
         call = program.instructions[at][0]
         alone = call.op.user_code or (call.away and call.site is None)  # and so never run twice
         return at if alone else call.site
 
-    last_uses, parts = program.last_uses(), []
-    for _, run in groupby(range(len(program.instructions)), group_of):
+    early = {at for at, each in enumerate(program.instructions) if _is_early_copy(*each)}
+    rest = [at for at in range(len(program.instructions)) if at not in early]
+    last_uses, parts = program.last_uses(), [_part(program, [at], [at], []) for at in sorted(early)]
+    for _, run in groupby(rest, group_of):
         members = list(run)
         read = {slot for at in members for slot in program.instructions[at][1]}
         results = [at for at in members if last_uses.get(at, at) > members[-1]]
@@ -143,7 +155,8 @@ def _parts(program: Program) -> list[_Part]:
 def _part(program: Program, members: list[int], results: list[int], dead: list[int]) -> _Part:
     part, feeds = program.extract(members, results)
     call = part.instructions[0][0]
-    compute: Callable[..., Any] = part.interpret if call.away else partial(CPU.run, part)
+    plain = call.away or any(program.spec(at).parts for at in results)
+    compute: Callable[..., Any] = part.interpret if plain else partial(CPU.run, part)
     if call.site is not None:
         compute = partial(run_on, call.site, part)
     return _Part(compute, members, feeds, results, dead)

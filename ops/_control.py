@@ -13,12 +13,18 @@ import numpy as np
 from .. import cpu
 from .._ambient import ambient, strict_errstate
 from .._call import Call, bind
+from .._device import CPU, Device, find_device
 from .._op import Kind, Op
-from .._spec import Array, DType, Shape, Spec, spec_like
+from .._placement import device_for
+from .._residents import transfer
+from .._spec import Array, DType, Shape, Spec, placed, spec_like, spec_of
+from .._steps import substitute
 from ._conversion import PACK, asarray
+from ._device import TO_DEVICE, Unplaced, chosen_device
 from ._dispatch import Operand, apply, apply_several
 from ._function import Trace
 from ._graph import Graph
+from ._parallel import ParallelDevice
 from ._recording import GraphTracer
 from ._routine import CALL, detached, has_user_code
 from ._signatures import map_nest, walk
@@ -35,14 +41,20 @@ def _bound(graph: Graph, specs: tuple[Spec, ...]) -> Call:
     return bind.__wrapped__(CALL, specs, (("graph", graph),))
 
 
-def _runner(graph: Graph, arrays: Sequence[Array]) -> Callable[..., Any]:
-    """What runs `graph` on arrays like these."""
+def _runner(graph: Graph, arrays: Sequence[Array], device: Device = CPU) -> Callable[..., Any]:
+    """What runs `graph` on values like these, and gives its results on `device`."""
     call = _bound(graph, tuple(map(spec_like, arrays)))
+    if call.away or not all(spec.device.is_host for spec in call.inputs) or not device.is_host:
+        return lambda *operands: _brought(call.run(*operands), device)
     if strict_errstate() is not None:
         return call.run
     if call.inline:
         return lambda *operands: call.quick(*operands)
     return lambda *operands: cpu.run_call(call, operands, cpu.num_threads())[0]
+
+
+def _brought(values: Sequence[Any], device: Device) -> list[Any]:
+    return [transfer(value, device, keep=True) for value in values]
 
 
 def shares(graphs: Sequence[Graph], operands: Sequence[Any]) -> tuple[Any, Any]:
@@ -66,10 +78,13 @@ def _cond_cost(pred: Spec, *specs: Spec, branches: tuple[Graph, Graph]) -> float
     return max(call.cost for call in map(_bound, branches, shares(branches, specs)))
 
 
-def _run_cond(pred: Array, *arrays: Array, branches: tuple[Graph, Graph]) -> Any:
-    taken = int(not pred)
+def _run_cond(
+    pred: Array, *arrays: Array, branches: tuple[Graph, Graph], device: Device = CPU
+) -> Any:
+    taken = int(not transfer(pred, CPU, keep=True))
     operands = shares(branches, arrays)[taken]
-    return _runner(branches[taken], operands)(*operands) or (np.array(not taken),)
+    results = _runner(branches[taken], operands, device)(*operands)
+    return results or _brought([np.array(not taken)], device)
 
 
 def _loop_rule(
@@ -83,14 +98,22 @@ def _loop_rule(
 
 
 def _run_loop(
-    *arrays: Array, graphs: tuple[Graph, Graph], carried: tuple[Shape, ...], keys: Shape
+    *arrays: Array,
+    graphs: tuple[Graph, Graph],
+    carried: tuple[Shape, ...],
+    keys: Shape,
+    device: Device = CPU,
 ) -> Any:
     """`carried` has, for each result of the body, the operands that it replaces."""
     values, count = list(arrays), len(graphs[0].fed)
-    test, body = map(_runner, graphs, shares(graphs, arrays))
+    for at in itertools.chain(*carried):
+        values[at] = transfer(values[at], device, keep=True)
+    test, body = map(_runner, graphs, shares(graphs, values), (CPU, device))
     for turn in itertools.count():
         for at in keys:
-            digest = hashlib.blake2s(b"%b:%d" % (arrays[at].tobytes(), turn)).digest()
+            digest = hashlib.blake2s(
+                b"%b:%d" % (transfer(arrays[at], CPU, True).tobytes(), turn)
+            ).digest()
             values[at] = np.frombuffer(digest, KEY_DTYPE)
         if not test(*values[:count])[0]:
             break
@@ -100,13 +123,28 @@ def _run_loop(
     return [values[places[-1]] for places in carried]
 
 
-def _both_forms(name: str, **options: Any) -> tuple[Op, Op]:
-    """The op for graphs of built-in ops, and for those with a user's code."""
-    return Op(name, Kind.OPAQUE, **options), Op(name, Kind.OPAQUE, user_code=True, **options)
+def _forms(name: str, **options: Any) -> tuple[Op, Op, Op]:
+    """The op for graphs of built-in ops, for those with a user's code, and for those on devices.
+
+    With the last, the host steers: it reads each predicate, and all results end up on `device`.
+    """
+    plain = Op(name, Kind.OPAQUE, **options)
+
+    def rule(*specs: Spec, device: str, **settings: Any) -> list[Spec]:
+        results = options["rule"](*specs, **settings)
+        return [
+            placed(spec_of(shape, np.dtype(kind)), find_device(device)) for shape, kind in results
+        ]
+
+    def run(*values: Any, device: str, **settings: Any) -> Any:
+        return tuple(options["reference"](*values, device=find_device(device), **settings))
+
+    steered = Op(name, Kind.OPAQUE, rule=rule, reference=run, user_code=True, crosses=True)
+    return plain, attrs.evolve(plain, user_code=True), steered
 
 
-COND = _both_forms("cond", rule=_cond_rule, reference=_run_cond, cost=_cond_cost)
-WHILE_LOOP = _both_forms(
+COND = _forms("cond", rule=_cond_rule, reference=_run_cond, cost=_cond_cost)
+WHILE_LOOP = _forms(
     "while_loop", rule=_loop_rule, reference=_run_loop, cost=lambda *_, **__: math.inf
 )
 
@@ -146,7 +184,7 @@ def _sources(graph: Graph) -> list[Any]:
 
 
 def _submit(
-    forms: tuple[Op, Op],
+    forms: tuple[Op, Op, Op],
     graphs: Sequence[Graph],
     sources: Sequence[Any],
     written: Sequence[Variable],
@@ -154,19 +192,48 @@ def _submit(
     **settings: Any,
 ) -> Sequence[Tensor]:
     """Apply the op, and write its last results to variables. Gives the others."""
-    op = forms[any(has_user_code(graph.bind()) for graph in graphs)]
+    op, settings = _choose_form(forms, graphs, sources, settings)
     count = len(graphs[-1].outputs) - len(written)
 
     def run() -> Sequence[Tensor]:
         operands = [_next_key(x) if isinstance(x, Generator) else x for x in sources]
         results = apply_several(op, *operands, **settings)
-        for variable, value in zip(written, results[count:], strict=False):
-            variable.assign(value)
+        with Unplaced():
+            for variable, value in zip(written, results[count:], strict=False):
+                variable.assign(value)
         return results[:count]
 
     if written and current_tracer() is None:  # as one node, which no other write comes into
         return Trace(GraphTracer(op.name), run)(())  # type: ignore[no-any-return]
     return run()
+
+
+def _choose_form(
+    forms: tuple[Op, Op, Op],
+    graphs: Sequence[Graph],
+    sources: Sequence[Any],
+    settings: dict[str, Any],
+) -> tuple[Op, dict[str, Any]]:
+    bodies = [graph.bind() for graph in graphs]
+    op = forms[any(map(has_user_code, bodies))]
+    specs = [x._spec for x in sources if isinstance(x, Tensor)]
+    calls = [call for body in bodies for call, _ in body.program.instructions]
+    if all(spec.device.is_host for spec in specs) and not any(call.away for call in calls):
+        return op, settings
+    device = chosen_device(None, device_for(specs))
+    if isinstance(device, ParallelDevice) and all(
+        call.op is TO_DEVICE and call.output.device is device for call in calls if call.op.crosses
+    ):  # with no collective, each component can go its own way
+        return op, {name: substitute(x, Graph, _without_copies) for name, x in settings.items()}
+    device = chosen_device(None, device_for([*specs, *bodies[-1].output.parts]))
+    return forms[2], {**settings, "device": device.name}
+
+
+def _without_copies(graph: Graph) -> Graph:
+    """`graph` as one component runs it: what was copied to every component is there already."""
+    nowhere = (("device", CPU.name), ("keep", True))
+    steps = [x._replace(settings=nowhere) if x.op is TO_DEVICE else x for x in graph.steps]
+    return attrs.evolve(graph, steps=tuple(steps))
 
 
 def _predicate(name: str, value: Any) -> Tensor:
@@ -182,7 +249,7 @@ def _filled(specs: Any, results: Sequence[Tensor]) -> Any:
 
 
 def _outline(specs: Any) -> list[tuple[str, str]]:
-    return [(path, repr(spec)) for path, spec in walk(specs)]
+    return [(path, repr(spec and placed(spec, CPU))) for path, spec in walk(specs)]
 
 
 def cond(

@@ -121,8 +121,8 @@ def asarray(
         raise _cannot_borrow(f"the memory is not on {target}")
     tensor = _convert(obj, wanted, copy, shape)
     if target.is_host and type(tensor._source) is np.ndarray and tensor._history is None:
-        return Tensor(tensor._source, placed(tensor._spec, target))
-    return move(tensor, target)
+        tensor._spec = placed(tensor._spec, target)  # it is new, and its memory will do
+    return move(tensor, target, keep=True)  # kept for a trace, which holds the source
 
 
 def _convert(obj: Any, wanted: DType | None, copy: bool | None, shape: Any) -> Tensor:

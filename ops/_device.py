@@ -150,8 +150,22 @@ def unscoped(interceptors: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([each for each in interceptors if type(each) is not DeviceScope])
 
 
+def scopes() -> tuple[DeviceScope, ...]:
+    """The scope that is current, if one is."""
+    return tuple([each for each in ambient.get().interceptors if type(each) is DeviceScope])
+
+
+def placement() -> object:
+    """All about placement that a trace depends on, besides its arguments."""
+    if ambient.get().interceptors and (current := scopes()):
+        return policy.get(), current[0].device
+    return policy.get()
+
+
 def stacked(interceptors: tuple[Any, ...], new: Any) -> tuple[Any, ...]:
     """The stack with one more. A scope stays on top, so that the others see its copies as ops."""
+    if not interceptors:
+        return (new,)
     others = unscoped(interceptors)
     return (*others, new, *(each for each in interceptors if type(each) is DeviceScope))
 
@@ -175,18 +189,15 @@ def chosen_device(given: DeviceLike, default: Device = CPU) -> Device:
     """Where a new tensor goes: by the argument `device=`, or else by the scope."""
     if given is not None:
         return find_device(given)
-    for interceptor in ambient.get().interceptors:
-        if type(interceptor) is DeviceScope:
-            return interceptor.device
-    return default
+    return current[0].device if (current := scopes()) else default
 
 
 def apply_on(given: DeviceLike, op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
     """`apply` on the chosen device, if there is one, with no regard for the policy."""
     if given is None and not ambient.get().interceptors:
         return apply(op, *operands, **attrs)
-    target = chosen_device(given, None)  # type: ignore[arg-type]
-    if target is None:
+    if given is None and not scopes():
         return apply(op, *operands, **attrs)
+    target = chosen_device(given)
     with Unplaced(), DeviceScope(target):
         return apply(op, *operands, **attrs)

@@ -12,6 +12,7 @@ import numpy as np
 
 from .._ambient import ambient
 from .._handle import Handle
+from ._device import placement
 from ._graph import Graph
 from ._graph_passes import optimize
 from ._recording import GraphTracer
@@ -129,7 +130,7 @@ class Function(Generic[P, R]):
         self, bound: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Trace, list[Tensor]]:
         """The trace for a call, and its arguments."""
-        parts: list[Any] = [identity(bound[0]) if bound else None, len(args)]
+        parts: list[Any] = [identity(bound[0]) if bound else None, len(args), placement()]
         tensors: list[Tensor] = []
         describe(args, parts, tensors)
         if kwargs:

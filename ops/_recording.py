@@ -15,6 +15,7 @@ from .._spec import Array, Spec, spec_like, spec_of
 from .._status import Origin
 from .._steps import Step
 from ._declare import composite
+from ._device import scopes
 from ._dispatch import apply, prepare
 from ._examples import Example, Sampler
 from ._graph import Effect, Graph, Input
@@ -64,7 +65,7 @@ class GraphTracer:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        enter(interceptors=(self,))
+        enter(interceptors=(self, *scopes()))  # so its copies become steps
         try:
             yield
         finally:
@@ -124,8 +125,7 @@ class GraphTracer:
                 return source
             self._check_visible(source)
         elif not tensor._spec.known:
-            tensor.result()
-            tensor._current()
+            tensor._known_spec()
         if id(tensor) not in self._captured:
             self._captured[id(tensor)] = self._add(Input(tensor._spec, tensor))
         return self._captured[id(tensor)]

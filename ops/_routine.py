@@ -19,6 +19,7 @@ from .._program import Body
 from .._spec import Spec
 from .._submitting import submit
 from ._conversion import asarray
+from ._device import Unplaced
 from ._dispatch import apply, apply_several, constant, new_node, prepare
 from ._graph import Effect, Graph
 from ._symbols import current_tracer
@@ -87,7 +88,10 @@ class Routine:
         for at in self._draws:
             operands[at] = _next_key(operands[at])
         if current.interceptors:
-            return self._intercepted(current, operands)
+            with Unplaced():  # the graph has the copies that a scope made while it was traced
+                current = _ambient_now()
+                if current.interceptors:
+                    return self._intercepted(current, operands)
         return self._launch(current, operands, errstate is None)[0][: self._count]
 
     def _launch(

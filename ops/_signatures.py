@@ -60,8 +60,7 @@ def describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> Non
             if type(item._source) is not np.ndarray or not item._spec.known:
                 item._current()  # a view that is taken again may come in another layout
                 if not item._spec.known:
-                    item.result()
-                    item._current()
+                    item._known_spec()
             key.append(item._spec)
             tensors.append(item)
         elif kind in _PLAIN:

@@ -359,3 +359,97 @@ def test_derivatives_of_copies_match_finite_differences(device):
         return (eg.sin(a.to_device(device)) * a).to_device("cpu:0")
 
     eg.check_gradients(there_and_back, DATA[0])
+
+
+def test_a_traced_function_follows_its_arguments_or_the_scope(x, device):
+    traced, w = eg.function(loss), eg.asarray(DATA.T)
+    expected = loss(eg.asarray(DATA), w).numpy()
+    for _ in range(2):
+        check(traced(x, w), expected, device)
+        with eg.device(device):
+            check(traced(eg.asarray(DATA), w), expected, device)
+        check(traced(eg.asarray(DATA), w), expected, w.device)
+
+
+def test_a_traced_function_may_span_devices(device):
+    @eg.function
+    def spanning(a):
+        with eg.device(device):
+            b = eg.exp(a) + eg.asarray([1.0, 2.0, 3.0, 4.0])
+            values, _ = eg.linalg.eigh(b @ b.T)
+        with eg.device("cpu:2"):
+            return b, values[-1] * 2
+
+    b, top = spanning(eg.asarray(DATA))
+    expected = np.exp(DATA) + np.arange(1, 5)
+    check(b, expected, device)
+    check(top, np.linalg.eigvalsh(expected @ expected.T)[-1] * 2, top.device, 1e-9)
+    assert top.device == "cpu:2"
+
+
+def test_a_traced_function_trains_variables_as_plain_ops_do(device):
+    def train(where, wrap):
+        with eg.device(where):
+            w, rng = eg.Variable(DATA.T), eg.random.default_rng(0)
+
+            @wrap
+            def step(batch):
+                with eg.GradientTape() as tape:
+                    value = eg.mean(eg.tanh((batch + rng.random(4)) @ w) ** 2)
+                w.assign_sub(tape.gradient(value, w))
+
+            for _ in range(7):
+                step(eg.asarray(DATA))
+        return w
+
+    expected = train("cpu:0", lambda step: step).numpy()
+    for wrap in (eg.function, lambda step: step):
+        check(train(device, wrap), expected, device, 1e-9)
+
+
+def test_a_recurring_backward_pass_stays_on_the_device(x, device):
+    for _ in range(7):
+        gradient = eg.grad(lambda a: eg.sum(eg.sin(a)[1:] * 2))(x)
+    check(gradient, np.cos(DATA) * [[0], [2], [2]], device)
+
+
+def test_gradients_pass_through_a_traced_function(x, device):
+    traced = eg.function(lambda a: eg.sum(eg.sin(a.to_device(device))).to_device("cpu:2"))
+    host = eg.asarray(DATA)
+    check(eg.grad(traced)(host), np.cos(DATA), host.device)
+    check(eg.grad(eg.function(lambda a: eg.sum(eg.sin(a))))(x), np.cos(DATA), device)
+
+
+def test_a_failure_in_one_part_of_a_traced_function_keeps_earlier_writes(x, device):
+    before, after = eg.Variable(x), eg.Variable(0.0)
+
+    @eg.function
+    def failing(index):
+        before.assign_add(1.0)
+        row = eg.take(before * 2, index, axis=0)
+        after.assign(eg.sum(row).to_device("cpu:0") + 1)
+
+    failing(eg.asarray([99]))
+    with pytest.raises(IndexError) as caught:
+        eg.sync(30)
+    assert any("in take" in note and __file__ in note for note in caught.value.__notes__)
+    check(before, DATA + 1, device)
+    assert float(after) == 0
+    failing(eg.asarray([0]))
+    assert float(after) == pytest.approx(2 * (DATA[0] + 2).sum() + 1)
+
+
+@pytest.mark.parametrize("wrap", [eg.function, lambda function: function], ids=["traced", "plain"])
+@pytest.mark.parametrize("scoped", [False, True])
+def test_branches_and_loops(x, device, wrap, scoped):
+    def branch(a):
+        return eg.sum(eg.cond(eg.sum(a) > 0, lambda: a * a, lambda: eg.zeros((3, 4))))
+
+    def loop(a):
+        return eg.while_loop(lambda i, b: i < 3, lambda i, b: (i + 1, b * 2), (0, a))[1]
+
+    with eg.device(device) if scoped else eg.placement_policy("silent"):
+        check(wrap(branch)(x), np.sum(DATA**2), device)
+        check(wrap(branch)(-x), 0.0, device)
+        check(wrap(loop)(x), DATA * 8, device)
+        check(eg.grad(wrap(branch))(x), 2 * DATA, device)
