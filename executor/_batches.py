@@ -1,6 +1,7 @@
 """Choosing a batch from the head of a queue, and computing it. The queue's runner runs this."""
 
 from itertools import islice
+from traceback import clear_frames
 from typing import Any
 
 import numpy as np
@@ -83,9 +84,11 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
                 values, on_engine = context.run(cpu.run, program, inputs, threads)
             else:
                 values, on_engine = context.run(run_on, call.site, program, inputs), 0
-        except Exception as error:  # going node by node finds the one to blame
+        except BaseException as error:  # going node by node finds the one to blame
             if call.away:
                 queue.singly = batch[-1].seq
+            elif not isinstance(error, Exception):
+                raise
             elif not isinstance(error, MemoryError):
                 logger.exception("a batch could not be run as one")
         else:
@@ -105,6 +108,8 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
         cause = error.error if isinstance(error, Halt) else error
         if not foreign:
             cause.__traceback__ = None  # only our own frames, which would pin the operands
+        elif call.away and not queue.synchronous:
+            clear_frames(cause.__traceback__)  # their locals would pin the device's memory
         node.failure = Failure.raised(cause, node)
         del cause
     _finish(queue, node, 1, on_engine)

@@ -31,7 +31,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def copy_in(self, array: "Array", /) -> Any:
-        """A buffer with a copy of `array`, which is in C order."""
+        """A buffer with a copy of `array`, which is in C order, and no hold on it."""
 
     @abc.abstractmethod
     def copy_out(self, buffer: Any, /) -> "Array":
@@ -51,6 +51,9 @@ class Device(abc.ABC):
     def copy_from(self, value: "Resident", /) -> Any:
         """A buffer, in C order, with another device's value. By default it goes by the host."""
         return self.copy_in(value.to_host(keep=False))
+
+    def check_source(self, source: "Device", /) -> None:  # noqa: B027
+        """Raise, at the call, if no value can be copied here from `source`."""
 
     def pack(self, tensors: Sequence[Any], /) -> Any:
         """One tensor made of several, for a device that has components. Clients call this."""

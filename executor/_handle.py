@@ -10,7 +10,7 @@ from ._clients import current_client, delegate
 from ._device import CPU
 from ._failures import deliver
 from ._node import LOCK, Node, resolve
-from ._residents import Resident
+from ._residents import Resident, transfer
 from ._runner import call_back
 from ._status import OK, Code, Status
 from ._waiting import block, deadline_of, suspend
@@ -139,7 +139,7 @@ def fetch(source: Any) -> Any:
 
     if type(source) is Resident and CPU in source.copies:
         return source.copies[CPU]
-    return aside(Resident.to_host, source)
+    return aside(partial(transfer, device=CPU, keep=True), source)
 
 
 def _read(node: Node) -> Any:

@@ -73,8 +73,9 @@ def transfer(value: Any, device: Device, keep: bool) -> Any:
     if copy is None:
         note_use(device)
         spec = placed(spec_of(value.spec.shape, value.spec.dtype), device)
+        holders = sys.getrefcount(value)
         copy = Resident.of(device.copy_from(value), spec)
-        if keep:
+        if keep and sys.getrefcount(value) <= holders:  # or else they would hold each other
             value.copies[device] = copy
     return copy
 

@@ -16,6 +16,7 @@ from .._device import Device as Device
 from .._device import DeviceLike as DeviceLike
 from .._node import OUR_PACKAGES
 from .._op import Attrs, Kind, Op
+from .._placement import device_for
 from .._residents import transfer
 from .._spec import Spec, placed, spec_of
 from ._declare import CHEAP, opaque
@@ -33,6 +34,7 @@ policy: ContextVar[Policy | None] = ContextVar("eagerly.placement_policy", defau
 
 def _to_device_rule(x: Spec, *, device: str, keep: bool) -> Spec:
     target = find_device(device)
+    target.check_source(x.device)
     stays = x.device is target and not target.is_host
     return x if stays else placed(spec_of(x.shape, x.dtype), target)
 
@@ -190,6 +192,14 @@ def chosen_device(given: DeviceLike, default: Device = CPU) -> Device:
     if given is not None:
         return find_device(given)
     return current[0].device if (current := scopes()) else default
+
+
+def beside(made: Tensor, *operands: Any) -> Tensor:
+    """A tensor that an op's wrapper has made, where the op will run. It is no implicit copy."""
+    specs = [x._spec for x in operands if isinstance(x, Tensor) and x._spec.device is not CPU]
+    if not specs and not ambient.get().interceptors:
+        return made
+    return move(made, chosen_device(None, device_for(specs)), keep=True)
 
 
 def apply_on(given: DeviceLike, op: Op, /, *operands: Any, **attrs: Any) -> Tensor:

@@ -103,6 +103,10 @@ class ParallelDevice(Device):
     def copy_in(self, array: Array, /) -> Components:
         return self._spread([constant(array.copy())] * len(self.components))
 
+    def check_source(self, source: Device, /) -> None:
+        if isinstance(source, ParallelDevice) and depth(source) == depth(self):
+            _check_count(self, len(source.components))
+
     def copy_from(self, value: Resident, /) -> Components:
         source = value.spec.device
         if depth(source) > depth(self):
@@ -147,7 +151,6 @@ class ParallelDevice(Device):
 
     def _spread(self, tensors: Sequence[Tensor]) -> Components:
         """Each of `tensors` on its component, in C order."""
-        _check_count(self, len(tensors))
 
         def send(index: int) -> list[Tensor]:
             x = move(tensors[index], self.components[index], keep=tensors[index].device.is_host)

@@ -12,6 +12,7 @@ from .._spec import UNKNOWN, Array, DType, Shape, Spec
 from ._axes import Ints, one_axis, reduced_shape, sorted_axes
 from ._conversion import asarray
 from ._declare import CHEAP, opaque
+from ._device import beside
 from ._dispatch import Operand, apply, apply_several
 from ._examples import Example, Sampler
 from ._tensor import Tensor
@@ -124,7 +125,7 @@ def _comparable(x1: Operand, x2: Operand) -> tuple[Tensor, Tensor]:
     x1 = asarray(x1)
     if type(x2) in _SCALARS:
         with suppress(OverflowError):
-            return x1, asarray(x2, dtype=np.result_type(x1.dtype, x2))
+            return x1, beside(asarray(x2, dtype=np.result_type(x1.dtype, x2)), x1)
     return x1, asarray(x2)
 
 

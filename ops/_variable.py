@@ -99,8 +99,9 @@ class Write(Handle[Array]):
 
     def _on_host(self) -> Any:
         source = self._source
-        away = type(source) is Node and source.call and not source.call.output.device.is_host
-        return fetch(source) if away else source
+        return (
+            fetch(source) if type(source) is Node and source.call and source.call.away else source
+        )
 
     def result(self, timeout: float | None = None) -> Array:
         deadline = deadline_of(timeout)

@@ -16,13 +16,11 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from .. import ops
-from .._ambient import ambient
 from .._op import Op
-from .._placement import device_for
 from .._spec import Array, DType, Shape, Spec
 from ._axes import int_tuple
 from ._declare import opaque
-from ._device import chosen_device, move
+from ._device import beside
 from ._dispatch import Operand, apply, constant
 from ._examples import Example, Sampler
 from ._symbols import current_tracer
@@ -186,6 +184,7 @@ def _parameter(
 
 
 def _rescale(x: Tensor, scale: float | Tensor, shift: float | Tensor) -> Tensor:
+    x = beside(x, scale, shift)
     if isinstance(scale, Tensor) or scale != 1:
         x = x * scale
     return x + shift if isinstance(shift, Tensor) or shift != 0 else x
@@ -226,11 +225,7 @@ class Generator:
         return hashlib.blake2s(message + (b"" if self._seeded else _process_salt)).digest()
 
     def _draw(self, op: Op, *operands: Operand, **attrs: Any) -> Tensor:
-        key = _next_key(self)
-        if operands or ambient.get().interceptors:  # the key is not the user's to move
-            tensors = [x._spec for x in operands if isinstance(x, Tensor)]
-            key = move(key, chosen_device(None, device_for(tensors)))
-        return apply(op, key, *operands, **attrs)
+        return apply(op, beside(_next_key(self), *operands), *operands, **attrs)
 
     def spawn(self, n_children: int) -> "list[Generator]":
         """Independent generators: one for each thread makes draws from threads repeatable too."""
@@ -287,7 +282,7 @@ class Generator:
     def bernoulli(self, p: Operand = 0.5, size: Size = None) -> Tensor:
         """Booleans, each true with probability `p`."""
         chance = _parameter("p", p, np.dtype(np.float64), 0, 1)
-        return self.random(_shape(size, chance)) < chance
+        return beside(self.random(_shape(size, chance)), chance) < chance
 
     def integers(
         self,
@@ -310,7 +305,7 @@ class Generator:
             first, last = int(low), int(high) - (not endpoint)
             if first > last:
                 raise ValueError(f"integers: there are none from {low} up to {high}")
-            bounds = [constant(np.array(bound, dtype)) for bound in (first, last)]
+            bounds = [beside(constant(np.array(bound, dtype))) for bound in (first, last)]
             shape, endpoint = _shape(size), True  # as `high` itself may not fit the dtype
         else:
             bounds = [ops.asarray(low), ops.asarray(high)]
@@ -327,7 +322,7 @@ class Generator:
             return self._draw(RANDOM_PERMUTATION, shape=_shape(int(x)), dtype=_INT64)
         x = ops.asarray(x)
         axis = normalize_axis_index(axis, x.ndim, "permutation")
-        return ops.take(x, self.permutation(x.shape[axis]), axis=axis)
+        return ops.take(x, beside(self.permutation(x.shape[axis]), x), axis=axis)
 
     def shuffle(self, x: Tensor, axis: int = 0) -> None:
         """Shuffle `x` along `axis`, in place."""
@@ -345,7 +340,8 @@ class Generator:
         if not isinstance(a, int | np.integer):
             a = ops.asarray(a)
             axis = normalize_axis_index(axis, a.ndim, "choice")
-            return a[(*[slice(None)] * axis, self.choice(a.shape[axis], size, replace, p))]
+            chosen = beside(self.choice(a.shape[axis], size, replace, p), a)
+            return a[(*[slice(None)] * axis, chosen)]
         shape, weights = _shape(size), [] if p is None else [ops.asarray(p)]
         wanted = math.prod(shape)
         if a < (min(wanted, 1) if replace else wanted):

@@ -1,6 +1,8 @@
 """Components with values of their own: packing, collectives, gradients, nesting and failures."""
 
+import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -148,6 +150,19 @@ def test_parallel_devices_nest(make_logger, wrap):
     assert values(wrap(grid.all_reduce)(x)) == [[4, 6], [4, 6]]
     assert values(eg.grad(wrap(lambda x: grid.all_reduce(x * x)))(x)) == [[4, 8], [12, 16]]
     assert values(eg.grad(wrap(lambda w: w * x))(eg.asarray(1.0))) == 10
+
+
+def test_a_copy_that_shares_its_source_is_freed_without_the_collector(logger):
+    x, freed = eg.ones(2, device=logger), threading.Event()
+    gc.disable()
+    try:
+        with eg.device(eg.ParallelDevice([logger, "cpu:0"])):
+            assert (-x).tolist() == [-1, -1]
+        weakref.finalize(x._current(), freed.set)
+        del x
+        assert freed.wait(30)
+    finally:
+        gc.enable()
 
 
 def test_components_run_at_once():

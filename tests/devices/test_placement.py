@@ -93,7 +93,7 @@ def test_the_policy_is_met_at_each_call(mixing):
         mixing(floats)
     assert [each.filename for each in warned] == [__file__]
     for policy in ("explicit", "silent_for_int32"):
-        with eg.placement_policy(policy), pytest.raises(ValueError, match="on cpu:1.*on cpu:0"):
+        with eg.placement_policy(policy), pytest.raises(ValueError, match=r"on cpu:1.*on cpu:0"):
             mixing(floats)
     with eg.placement_policy("silent_for_int32"):
         mixing(integers)
@@ -120,7 +120,7 @@ def test_the_policy_is_that_of_the_client_at_submit(logger, gate):
         *("eg.roll(x, 1)", "eg.diff(x)", "eg.repeat(x, 2)", "eg.tile(x, (2,))", "eg.fft.fft(x)"),
         *("eg.cumulative_sum(x, axis=0, include_initial=True)", "eg.isin(x, 1.0)"),
         *("eg.random.normal(x, 2.0)", "eg.random.permutation(x)", "eg.random.choice(x, 2)"),
-        *("eg.nn.layer_norm(x)", "eg.nn.dropout(x, 0.5)", "eg.linalg.matrix_power(x, 0)"),
+        *("eg.nn.layer_norm(x)", "eg.random.bernoulli(x / 9)", "eg.linalg.matrix_power(x, 0)"),
         *("eg.searchsorted(x[0], 1.0)", "eg.linalg.matrix_rank(x)", "eg.round(x)"),
         "eg.jvp(lambda a: eg.nn.gelu(a)[1:] * 2, (x,), (x,))[1]",
         "eg.grad(lambda a: eg.mean(eg.nn.gelu(a[a > 1])))(x)",
@@ -129,9 +129,26 @@ def test_the_policy_is_that_of_the_client_at_submit(logger, gate):
 def test_an_op_s_own_constants_do_not_count_for_the_policy(logger, source):
     x = eg.asarray([[1.0, 2.0], [3.0, 5.0]], device=logger)
     with eg.placement_policy("explicit"):
-        result = eval(source)
+        result = eval(source, {"eg": eg, "x": x})
     assert not isinstance(result, eg.Tensor) or result.device is logger
     eg.sync()
+
+
+def test_nothing_that_is_made_in_a_scope_counts_for_the_policy(logger):
+    with eg.device(logger), eg.placement_policy("explicit"):
+        x = eg.random.integers(0, 3, 4) + eg.random.choice(3, 4) + np.arange(4)
+        assert x[[0, 1]].device is eg.random.uniform(1, 2, 3).device is logger
+
+
+def test_recomputing_and_custom_gradients_work_in_a_scope(logger):
+    @eg.custom_gradient
+    def double(x):
+        return 2 * x, lambda g: g * eg.asarray([3.0, 3.0])
+
+    x = eg.asarray([1.0, 2.0])
+    with eg.device(logger):
+        gradient = eg.grad(eg.recompute_grad(lambda x: eg.sum(double(x) * x)))(x)
+    assert (gradient.device, gradient.tolist()) == ("cpu:0", [5, 10])
 
 
 @pytest.mark.parametrize("scoped", [False, True])
