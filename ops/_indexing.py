@@ -44,7 +44,14 @@ def _parse(items: tuple[Any, ...]) -> tuple[Key, list[Any]]:
         if type(item) is int or item is None:
             entries.append(item)
         elif type(item) is slice:
-            entries.append(_bounds(item))
+            start, stop, step = item.start, item.stop, item.step
+            entries.append(
+                (
+                    start if start is None else operator.index(start),
+                    stop if stop is None else operator.index(stop),
+                    step if step is None else operator.index(step),
+                )
+            )
         elif isinstance(item, Tensor):
             entries.append(ARRAY)
             indices.append(asarray(item))
@@ -60,15 +67,6 @@ def _parse(items: tuple[Any, ...]) -> tuple[Key, list[Any]]:
             entries.append(ARRAY)
             indices.append(index_tensor(item))
     return tuple(entries), indices
-
-
-def _bounds(item: slice) -> Entry:
-    start, stop, step = item.start, item.stop, item.step
-    return (
-        start if start is None else operator.index(start),
-        stop if stop is None else operator.index(stop),
-        step if step is None else operator.index(step),
-    )
 
 
 def index_tensor(index: Any) -> Tensor:
@@ -94,11 +92,12 @@ def _names_element(x: Tensor, items: tuple[Any, ...]) -> bool:
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. As in NumPy it is a view, unless the key has arrays or names a single element."""
-    if _names_element(x, items := key if isinstance(key, tuple) else (key,)):
+    items = key if isinstance(key, tuple) else (key,)
+    if (not items or type(items[-1]) is int) and _names_element(x, items):
         return apply(TAKE, x, *items, key=(ARRAY,) * len(items))
     key, indices = _parse(items)
     if not indices:
-        if len(key) == x._spec.ndim and _names_element(x, key):  # by NumPy's integers
+        if key and type(key[-1]) is int and _names_element(x, key):  # by NumPy's integers
             return getitem(x, key)
         return take_view(SLICE, x, key=key)
     if not indices[0].ndim and _picks_view(x, items, key):
