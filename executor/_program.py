@@ -18,6 +18,9 @@ Instruction: TypeAlias = tuple["Call", tuple[int, ...]]
 Schedule: TypeAlias = list[tuple[int, Callable[..., Any], tuple[int, ...], list[int]]]
 
 
+_MAX_SHARED_BYTES = 2**18  # beyond the caches, computing again in one sweep beats keeping a value
+
+
 class Halt(Exception):
     """A traced function stopped because instruction `at` raised. Users only ever see `error`."""
 
@@ -133,10 +136,32 @@ class Flat(NamedTuple):
     sources: tuple[int, ...]  # for each instruction, the original one that it comes from
 
 
-def flatten(program: Program) -> Flat:
-    """Replace composites by their bodies and drop what nothing needs."""
+def flatten(program: Program, share: bool = False) -> Flat:
+    """Replace composites by their bodies and drop what nothing needs.
+
+    With `share`, a small value that several bodies compute, such as an op's and its gradient's, is
+    computed once.
+    """
     inputs, constants, sources = list(program.inputs), list[Array](), list[int]()
     instructions: list[Instruction] = []
+    known: dict[object, int] = {}
+
+    def add_constant(value: Array, spec: Spec) -> int:
+        key = (spec, value.tobytes() if spec.size == 1 else id(value))
+        if not share or key not in known:
+            known[key] = ~len(inputs)
+            inputs.append(spec)
+            constants.append(value)
+        return known[key]
+
+    def add(instruction: Instruction, source: int) -> int:
+        call = instruction[0]
+        is_shared = share and call.batchable and call.nbytes < _MAX_SHARED_BYTES
+        if is_shared and known.setdefault(instruction, len(instructions)) < len(instructions):
+            return known[instruction]
+        instructions.append(instruction)
+        sources.append(source)
+        return len(instructions) - 1
 
     def splice(part: Program, operands: Sequence[int], source: int | None) -> list[int]:
         moved, needed = part.slots(operands), _needed(part)
@@ -147,14 +172,9 @@ def flatten(program: Program) -> Flat:
             if here and type(here[0]) is tuple:  # it takes one result of a body that was spliced
                 moved[at] = here[0][call.attrs["index"]]
             elif body is None or (body.origins and not call.batchable):  # which names its own lines
-                moved[at] = len(instructions)
-                instructions.append((call, tuple(here)))
-                sources.append(at if source is None else source)
+                moved[at] = add((call, tuple(here)), at if source is None else source)
             else:
-                added = body.program.inputs[len(here) :]
-                here += [~index for index in range(len(inputs), len(inputs) + len(added))]
-                inputs.extend(added)
-                constants.extend(body.constants)
+                here += map(add_constant, body.constants, body.program.inputs[len(here) :])
                 moved[at] = body.pack(splice(body.program, here, at if source is None else source))
         return [moved[slot] for slot in part.outputs]
 

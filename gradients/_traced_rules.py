@@ -41,9 +41,9 @@ def _call_rule(g: Any, needed: list[bool], operands: list[Tensor], graph: Graph)
 
 def _cond_rule(g: Any, needed: list[bool], operands: list[Any], branches: tuple[Graph, ...]) -> Any:
     def backward(taken: int) -> list[Tensor | None]:
-        found = [[None] * len(each) for each in shares(branches, needed[1:])]
-        own = (shares(branches, each[1:])[taken] for each in (operands, needed))
-        found[taken] = _pull_back(branches[taken], *own, g)  # type: ignore[call-overload, call-arg]
+        found: list[Any] = [[None] * len(each) for each in shares(branches, needed[1:])]
+        own, wanted = (shares(branches, each[1:])[taken] for each in (operands, needed))
+        found[taken] = _pull_back(branches[taken], own, wanted, g)
         return [
             zeros_as(like(operand)) if wanted and share is None else share
             for operand, wanted, share in zip(

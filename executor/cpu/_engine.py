@@ -12,7 +12,6 @@ from .._spec import spec_like
 from . import _layout as at
 from ._crew import Crew
 from ._loops import numpy_loop
-from ._memory import allocate
 from ._planning import Plan, make_plan, plan
 from ._table import Grid, Instruction, Operand, Port, Stage, Table
 
@@ -35,7 +34,8 @@ class Engine:
         body = call.body or _body_of(call)
         prepared = body.plans.get(self)
         if prepared is None:  # a traced function's plan lasts as long as the function does
-            prepared = body.plans[self] = (make_plan if body.origins else plan)(body.program)
+            prepared = make_plan(body.program, share=True) if body.origins else plan(body.program)
+            body.plans[self] = prepared
         if call.quick is not call.run and prepared.covered:
             call.quick = partial(self._run_on_caller, prepared, body)
             call.inline = call.inline or prepared.cost < HAND_OFF_NS
@@ -49,16 +49,17 @@ class Engine:
         self, prepared: Plan, inputs: Sequence[Any], threads: int, body: Body | None = None
     ) -> tuple[list[Any], int]:
         program, covered = prepared.program, prepared.covered
-        values = program.slots((*inputs, *prepared.constants))
+        values = [*prepared.blank, *reversed(inputs)]
+        read = values.__getitem__  # before Python 3.12, a comprehension costs a call
         for step in prepared.steps:
             calls = step.members
             if step.table is not None:
-                arrays = [values[slot] for slot in step.reads]
-                for slot, spec in step.writes:
-                    values[slot] = array = allocate(spec)
+                arrays = [*map(read, step.reads)]
+                for slot, allocate in step.writes:
+                    values[slot] = array = allocate()
                     arrays.append(array)
                 if step.arena is not None:
-                    arrays.append(allocate(step.arena))
+                    arrays.append(step.arena())
                 calls = step.views
                 if not self.crew.run(step.table, tuple(arrays), threads):
                     # It met values that only NumPy can get right.
@@ -71,7 +72,7 @@ class Engine:
             for slot in calls:
                 call, operands = program.instructions[slot]
                 try:
-                    values[slot] = call.run(*[values[operand] for operand in operands])
+                    values[slot] = call.run(*map(read, operands))
                 except Exception as error:
                     if body is not None:
                         reached = [values[output] for output in program.outputs]
@@ -79,7 +80,7 @@ class Engine:
                     raise
             for slot in step.dead:
                 values[slot] = None
-        return [values[slot] for slot in program.outputs], covered
+        return [*map(read, program.outputs)], covered
 
     def check(self) -> None:
         """Raise unless NumPy's loops and arrays work as the engine assumes."""

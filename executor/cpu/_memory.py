@@ -1,6 +1,8 @@
 """A pool of large buffers: fresh ones cost a page fault for each page. Runners use it."""
 
 import threading
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -35,6 +37,13 @@ def allocate(spec: Spec) -> Array:
         start = _starts.get(id(buffer), 0)
     strides = None if spec.contiguous else spec.strides
     return np.ndarray(spec.shape, spec.dtype, buffer, start, strides)
+
+
+def allocator(spec: Spec) -> Callable[[], Array]:
+    """`allocate`, with its choices made beforehand."""
+    if spec.nbytes + 64 >= _MIN_BYTES:
+        return partial(allocate, spec)
+    return partial(np.empty, spec.shape, spec.dtype) if spec.contiguous else spec.empty
 
 
 def _add(nbytes: int, dead: list[int]) -> Array:

@@ -3,9 +3,10 @@
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import groupby
+from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -15,10 +16,13 @@ from .._fusion import fuse
 from .._matmul import split_product
 from .._op import Kind
 from .._program import Program, flatten
-from .._spec import Array, Spec, spec_of
+from .._spec import Array, spec_of
 from ._coverage import covers
 from ._lowering import lower
+from ._memory import allocator
 from ._table import Binding, Table
+
+Allocator: TypeAlias = Callable[[], Array]
 
 
 @attrs.frozen
@@ -33,23 +37,23 @@ class Step:
     dead: Sequence[int]  # slots that are not
     table: Table | None = None
     reads: Sequence[int] = ()
-    writes: Sequence[tuple[int, Spec]] = ()  # slots that get arrays of their own
-    arena: Spec | None = None  # holds the values that pass between stages and no further
+    writes: Sequence[tuple[int, Allocator]] = ()  # slots that get arrays of their own
+    arena: Allocator | None = None  # holds the values that pass between stages and no further
     views: Sequence[int] = ()  # results that are then taken of those arrays
 
 
 @attrs.frozen
 class Plan:
     program: Program  # with no composites
-    constants: tuple[Array, ...]
+    blank: Sequence[Array | None]  # its slots, up to the constants that composites bring
     sources: tuple[int, ...]  # for each instruction, the original one that it comes from
     steps: Sequence[Step]
     covered: int  # how many of the original instructions the tables stand for
     cost: float  # nanoseconds; infinite if it must not run on a caller
 
 
-def make_plan(original: Program) -> Plan:
-    program, constants, sources = flatten(original)
+def make_plan(original: Program, share: bool = False) -> Plan:
+    program, constants, sources = flatten(original, share)
     last_uses = program.last_uses()
 
     def step(members: list[int]) -> Step:
@@ -71,7 +75,7 @@ def make_plan(original: Program) -> Plan:
         for call, _ in program.instructions
     )
     count *= any(each.table for each in steps)
-    return Plan(program, constants, sources, steps, count, cost)
+    return Plan(program, program.slots(constants), sources, steps, count, cost)
 
 
 plan = lru_cache(maxsize=128)(make_plan)
@@ -120,8 +124,8 @@ def _with_table(step: Step, whole: Program) -> Step:
         dead=[slot for slot in step.dead if slot in held],
         table=Table([*map(program.spec, reads + kept), *arenas], len(reads), steps),
         reads=[outer[slot] for slot in reads],
-        writes=[(outer[slot], program.spec(slot)) for slot in kept],
-        arena=arenas[0] if arenas else None,
+        writes=[(outer[slot], allocator(program.spec(slot))) for slot in kept],
+        arena=allocator(arenas[0]) if arenas else None,
         views=views,
     )
 

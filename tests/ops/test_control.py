@@ -2,7 +2,6 @@
 
 import threading
 
-import numpy as np
 import pytest
 
 import eagerly as eg

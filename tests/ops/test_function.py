@@ -333,7 +333,7 @@ def test_a_failure_leaves_variables_as_eager_code_does(wrap, mode, size):
         late.assign(5)
 
     with eg.Executor(mode=mode) as executor:
-        with pytest.raises(IndexError):  # noqa: PT012
+        with pytest.raises(IndexError):
             step(eg.asarray(size))
             step(eg.asarray(0))  # skipped
             executor.sync()
