@@ -16,6 +16,10 @@ from ._planning import Plan, make_plan, plan
 from ._table import Grid, Instruction, Operand, Port, Stage, Table
 
 
+# What each further result, and each return to Python between tables, adds to a hand-off.
+_EXTRA_NS, _MAX_EXTRAS = 5000, 12
+
+
 def _body_of(call: Call) -> Body:
     slots = tuple(~index for index in range(len(call.inputs)))
     return Body(Program(call.inputs, ((call, slots),), (0,)), (), several=False)
@@ -38,7 +42,9 @@ class Engine:
             body.plans[self] = prepared
         if call.quick is not call.run and prepared.covered:
             call.quick = partial(self._run_on_caller, prepared, body)
-            call.inline = call.inline or prepared.cost < HAND_OFF_NS
+            extras = len(prepared.steps) + len(body.program.outputs) - 2
+            hand_off = HAND_OFF_NS + _EXTRA_NS * min(extras, _MAX_EXTRAS)
+            call.inline = call.inline or prepared.cost < hand_off
         outputs, covered = self._follow(prepared, (*inputs, *body.constants), threads, body)
         return body.pack(outputs), min(covered, 1)
 

@@ -27,8 +27,9 @@ ITEMSIZE, DTYPE_KIND, WRITTEN, NDIM, BUFFER = range(5)
     STREAMS,  # how many of the first ports are prefetched
     SET_UP,  # how many of the first instructions fill scratch memory once, for all blocks
     INSTRUCTIONS,
+    DIRECT,  # one block, no outer axes or immediates, and one call of a loop for each instruction
     STAGE,
-) = range(13)
+) = range(14)
 
 # Who shares a stage with its runner.
 NOBODY, CREW, BLAS_THREADS = range(3)

@@ -46,6 +46,21 @@ def allocator(spec: Spec) -> Callable[[], Array]:
     return partial(np.empty, spec.shape, spec.dtype) if spec.contiguous else spec.empty
 
 
+class _Own(threading.local):
+    def __init__(self) -> None:
+        memory = np.empty(_MIN_BYTES + 64, np.uint8)
+        self.arena = memory[-memory.ctypes.data % 64 :]
+
+
+_own = _Own()
+
+
+def arena_allocator(spec: Spec) -> Callable[[], Array]:
+    """For bytes that live only while a table runs. A thread reuses small ones, still in cache."""
+    nbytes = spec.nbytes
+    return allocator(spec) if nbytes > _MIN_BYTES else lambda: _own.arena[:nbytes]
+
+
 def _add(nbytes: int, dead: list[int]) -> Array:
     freed = 0  # the dead ones are of no use to this work, and would only raise its peak
     for index in reversed(dead):

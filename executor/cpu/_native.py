@@ -231,6 +231,29 @@ def _run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int
     return 0
 
 
+@_compiled(3, forceinline=True)
+def _run_direct(stage: int, bindings: int, workspace: int) -> int:
+    """`_run_blocks`, for one block whose instructions are each one call of a loop."""
+    rows, columns = _word(stage, at.ROWS), _word(stage, at.COLUMNS)
+    ports, lengths = stage + 8 * at.STAGE, workspace + 8 * at.MAX_OPERANDS
+    instruction = ports + 8 * at.PORT * _word(stage, at.PORTS)
+    for _ in range(_word(stage, at.INSTRUCTIONS)):
+        for index in range(_word(instruction, at.OPERANDS)):
+            port = ports + 8 * at.PORT * _word(instruction, at.OPERAND_PORTS + index)
+            source = _word(port, at.SOURCE)
+            base = workspace + at.SCRATCH_AT if source < 0 else _word(bindings, source)
+            _store(workspace + 8 * index, base + _word(port, at.OFFSET))
+        _store(lengths, rows * columns if _word(instruction, at.EXTENT) == at.FLAT else rows)
+        for index in range(3):
+            _store(lengths + 8 + 8 * index, _word(instruction, at.CORE + index))
+        loop, context = _word(instruction, at.LOOP), _word(instruction, at.CONTEXT)
+        auxiliary, steps = _word(instruction, at.AUXILIARY), instruction + 8 * at.STEPS_AT
+        if _call5(loop, context, workspace, lengths, steps, auxiliary):
+            return 1
+        instruction += 8 * at.INSTRUCTION
+    return 0
+
+
 @_compiled(1)
 def _take_bites(seat: int) -> int:
     """Run this seat's share of the blocks, which its caches may still hold; then help others."""
@@ -376,7 +399,9 @@ def run(table: int, arrays: int, ndarray: int, workspace: int, board: int, membe
         for step in range(_word(table, at.STEPS)):
             stage = table + 8 * _word(schedule, 2 * step)
             bindings = addresses + 8 * (buffers + _word(schedule, 2 * step + 1))
-            if members and _word(stage, at.SHARING) and not _swap(board + 8 * at.TAKEN, 1):
+            if _word(stage, at.DIRECT):
+                failed = _run_direct(stage, bindings, workspace)
+            elif members and _word(stage, at.SHARING) and not _swap(board + 8 * at.TAKEN, 1):
                 failed = _share(board, members, stage, bindings, workspace)
             else:
                 failed = _run_blocks(stage, bindings, workspace, 0, _word(stage, at.BLOCKS))

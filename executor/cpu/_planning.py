@@ -19,7 +19,7 @@ from .._program import Program, flatten
 from .._spec import Array, spec_of
 from ._coverage import covers
 from ._lowering import lower
-from ._memory import allocator
+from ._memory import allocator, arena_allocator
 from ._table import Binding, Table
 
 Allocator: TypeAlias = Callable[[], Array]
@@ -125,7 +125,7 @@ def _with_table(step: Step, whole: Program) -> Step:
         table=Table([*map(program.spec, reads + kept), *arenas], len(reads), steps),
         reads=[outer[slot] for slot in reads],
         writes=[(outer[slot], allocator(program.spec(slot))) for slot in kept],
-        arena=allocator(arenas[0]) if arenas else None,
+        arena=arena_allocator(arenas[0]) if arenas else None,
         views=views,
     )
 

@@ -115,7 +115,7 @@ class Stage:
         axes = len(grid.outer)
         words = [grid.blocks, self.sharing, grid.halvings, grid.rows, grid.columns]
         words += [grid.block_rows, grid.block_columns, axes, len(ports), len(streams)]
-        words += [set_up, len(instructions), *grid.outer]
+        words += [set_up, len(instructions), _is_direct(grid, instructions), *grid.outer]
         for port in ports:
             words += [port.source, port.offset, port.row_stride, port.column_stride]
             ahead = streams.get(port, 0)
@@ -156,6 +156,15 @@ class Stage:
                 else:
                     size = at.SCRATCH_BYTES if port.source == at.SCRATCH else 8
                     _require(low >= 0 and high <= size, "past the scratch memory")
+
+
+def _is_direct(grid: Grid, instructions: Sequence[Instruction]) -> bool:
+    return (grid.blocks, grid.outer, grid.halvings) == (1, (), 0) and all(
+        (each.opcode, each.depth) == (at.CALL, 1)
+        and each.extent in (at.FLAT, at.DOWN)
+        and all(operand.port.source != at.IMMEDIATE for operand in each.operands)
+        for each in instructions
+    )
 
 
 def _streams(grid: Grid, ports: Iterable[Port]) -> dict[Port, int]:
