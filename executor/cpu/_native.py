@@ -2,7 +2,7 @@
 
 Everything here takes raw addresses. `_table` proves that a table stays inside buffers of given
 layouts, and `_bind` checks each array against those layouts before anything is touched. Numba's
-cache watches only this file, so it must be touched when `_layout` changes.
+cache watches only this file, so its text must change whenever `_layout` does.
 """
 
 from collections.abc import Callable

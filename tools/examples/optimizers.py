@@ -1,6 +1,5 @@
 """Adam, written in ordinary ops on variables."""
 
-import math
 from collections.abc import Sequence
 
 import eagerly as eg
@@ -19,14 +18,15 @@ class Adam:
         self.weights, self.rate, self.decays, self.eps = weights, rate, decays, eps
         self.means = [eg.Variable(eg.zeros_like(each), trainable=False) for each in weights]
         self.squares = [eg.Variable(eg.zeros_like(each), trainable=False) for each in weights]
-        self.steps = 0
+        self.steps = eg.Variable(0)  # a trace would freeze a Python number
 
     def step(self, gradients: Sequence[eg.Tensor]) -> None:
         self.steps += 1
         first, second = self.decays
         # The means start at zero. Correcting the two scalars for that spares passes over arrays.
-        correction = math.sqrt(1 - second**self.steps)
-        rate, eps = self.rate * correction / (1 - first**self.steps), self.eps * correction
+        correction, dtype = eg.sqrt(1 - second**self.steps), self.weights[0].dtype
+        rate = eg.astype(self.rate * correction / (1 - first**self.steps), dtype)
+        eps = eg.astype(self.eps * correction, dtype)
         for weight, mean, square, g in zip(
             self.weights, self.means, self.squares, gradients, strict=True
         ):

@@ -56,6 +56,14 @@ def train(epochs: int, seed: int) -> tuple[dict[str, Any], float]:
     weights = initial_weights(rng)
     adam, scores = Adam(list(weights.values()), rate=3e-3), []
     batches = math.ceil(len(images) / BATCH)
+
+    @eg.function
+    def step(x: eg.Tensor, labels: eg.Tensor) -> eg.Tensor:
+        with eg.GradientTape() as tape:
+            loss = eg.nn.cross_entropy(logits(weights, x), labels)
+        adam.step(tape.gradient(loss, adam.weights))
+        return loss
+
     with (
         eg.Executor("evaluate") as evaluator,
         eg.Executor("train"),
@@ -63,10 +71,7 @@ def train(epochs: int, seed: int) -> tuple[dict[str, Any], float]:
     ):
         for _ in range(epochs):
             for rows in np.array_split(rng.permutation(len(images)), batches):
-                with eg.GradientTape() as tape:
-                    guesses = logits(weights, eg.asarray(images[rows]))
-                    loss = eg.nn.cross_entropy(guesses, labels[rows])
-                adam.step(tape.gradient(loss, adam.weights))
+                loss = step(eg.asarray(images[rows]), eg.asarray(labels[rows]))
                 loss.add_done_callback(lambda _: progress.update())
             # A snapshot is the variables' values at this point of the queue. It copies nothing.
             snapshot = {name: eg.asarray(weight) for name, weight in weights.items()}
