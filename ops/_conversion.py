@@ -120,6 +120,8 @@ def asarray(
     if copy is False and not target.is_host:
         raise _cannot_borrow(f"the memory is not on {target}")
     tensor = _convert(obj, wanted, copy, shape)
+    if tensor._spec.device is target:  # a tracer must go on knowing it as the same tensor
+        return tensor
     if target.is_host and type(tensor._source) is np.ndarray and tensor._history is None:
         tensor._spec = placed(tensor._spec, target)  # it is new, and its memory will do
     return move(tensor, target, keep=True)  # kept for a trace, which holds the source
