@@ -167,6 +167,14 @@ class _Block:
             arguments = [tracer.argument(spec)._snapshot() for spec in state]  # free to assign to
             self.specs = map_nest(take_out, run(*arguments))
 
+    def conforms(self, specs: Any) -> bool:
+        """Whether its results are like `specs`. If so, they take the order of the keys there."""
+        if sorted(_outline(self.specs)) != sorted(_outline(specs)):
+            return False
+        slots = dict(zip((p for p, spec in walk(self.specs) if spec), self.outputs, strict=True))
+        self.outputs = [slots[path] for path, spec in walk(specs) if spec]
+        return True
+
     def finish(self, written: Sequence[Variable]) -> Graph:
         """Its graph, which gives the values of these variables instead of writing them."""
         versions = [self.tracer.versions_of(variable)[1].slot for variable in written]
@@ -264,7 +272,7 @@ def cond(
         return (true_fn if pred else false_fn)(*operands)
     pred = _predicate("cond", pred)
     true, false = (_Block("a branch of cond", partial(f, *operands)) for f in (true_fn, false_fn))
-    if _outline(true.specs) != _outline(false.specs):
+    if not false.conforms(true.specs):
         raise TypeError(f"cond: one branch gives {true.specs}, and the other {false.specs}")
     custom = true.tracer.has_custom_gradient or false.tracer.has_custom_gradient
     if custom and ambient.get().interceptors and current_tracer() is None:
@@ -297,7 +305,7 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], state: 
     carried_specs = [tensor._spec for tensor in tensors]
     test = _Block("the test of while_loop", run_test, carried_specs)
     body = _Block("the body of while_loop", run_body, carried_specs)
-    if _outline(specs) != _outline(body.specs):
+    if not body.conforms(specs):
         raise TypeError(f"while_loop: the body is given {specs}, but gives {body.specs}")
     if test.tracer.written:
         raise TypeError("while_loop: the test cannot write to a variable; do that in the body")

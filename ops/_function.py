@@ -100,6 +100,9 @@ class Function(Generic[P, R]):
     """What `function` gives. `python_function` is the original."""
 
     def __init__(self, python_function: Callable[P, R]) -> None:
+        lazy = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+        if any(test(python_function) for test in lazy):
+            raise TypeError("a coroutine or generator function cannot be traced; trace its steps")
         functools.update_wrapper(self, python_function, updated=())
         self.python_function = python_function
         self._name = getattr(python_function, "__name__", type(python_function).__name__)

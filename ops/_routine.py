@@ -92,7 +92,7 @@ class Routine:
                 current = _ambient_now()
                 if current.interceptors:
                     return self._intercepted(current, operands)
-        return self._launch(current, operands, errstate is None)[0][: self._count]
+        return self._launch(current, operands, errstate is None)[0]
 
     def _launch(
         self, current: Ambient, operands: list[Any], lenient: bool
@@ -115,13 +115,15 @@ class Routine:
         if call is None:
             call = prepare(self.op, [Tensor(None, spec) for spec in key], {})[0]
         queue, specs = current.queue or defaults.queue, call.output.parts
+        if not current.interceptors:  # only a tape needs what is written
+            specs = specs[: self._count]
         if ready and lenient and call.inline and queue.idle:
             values = _run_now(call, sources, variables, versions)
             if values is not None:
                 queue.inline += 1
                 return list(map(Tensor, values, specs)), sources
         node = new_node(current, call, sources)
-        parts = Parts(node, len(specs) if current.interceptors else self._count, variables)
+        parts = Parts(node, len(specs), variables)
         submit(node)
         return list(map(Tensor, parts.results, specs)), parts.versions or sources
 

@@ -29,6 +29,11 @@ def test_cond_passes_operands_and_nests(wrap):
     assert [sign(eg.asarray(x)).item() for x in (5.0, -3.0, 0.0)] == [1, -1, 0]
 
 
+def test_dicts_are_matched_by_key(wrap):
+    pick = wrap(lambda flag: eg.cond(flag, lambda: {"a": 1, "b": 2}, lambda: {"b": 4, "a": 3}))
+    assert {key: x.item() for key, x in pick(eg.asarray(False)).items()} == {"a": 3, "b": 4}
+
+
 def test_a_python_predicate_calls_one_function():
     assert eg.cond(False, pytest.fail, lambda: "no") == "no"
 

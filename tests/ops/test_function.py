@@ -265,6 +265,14 @@ def test_what_would_happen_only_once_is_refused(mistake, message):
         eg.function(mistake)()
 
 
+def test_a_function_that_runs_later_is_refused():
+    async def later(x):
+        return x
+
+    with pytest.raises(TypeError, match="coroutine or generator"):
+        eg.function(later)
+
+
 def test_an_unhashable_argument_is_refused():
     with pytest.raises(TypeError, match="cannot take a set"):
         eg.function(len)({1})
