@@ -36,6 +36,7 @@ class Spec:
     known: bool  # no axis is UNKNOWN
     parts: tuple["Spec", ...] = ()  # for the tuple that an op with several results gives
     device: Device = CPU
+    example: "Spec | None" = None  # if the lengths are symbols, the spec that is being traced
 
     def empty(self) -> Array:
         """A new array with this layout, which must be dense."""
@@ -57,7 +58,7 @@ class Spec:
     def __repr__(self) -> str:
         if self.parts:
             return repr(self.parts)
-        lengths = ", ".join("?" if n == UNKNOWN else str(n) for n in self.shape)
+        lengths = ", ".join(str(n) if type(n) is int and n >= 0 else "?" for n in self.shape)
         return f"{self.dtype}[{lengths}]" + ("" if self.device is CPU else f" on {self.device}")
 
 

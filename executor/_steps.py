@@ -27,6 +27,7 @@ ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     ">=": operator.ge,
 }
 LENGTH = "length"
+_MAX_EXPONENT, _MAX_BITS = 1024, 1024  # a formula may come from a file, and must be quick
 
 
 @attrs.frozen(repr=False)
@@ -45,7 +46,13 @@ class Formula:
         if self.sign == LENGTH:
             return length(self.left, self.right)
         sides = (x.evaluate(length) if type(x) is Formula else x for x in (self.left, self.right))
-        return ARITHMETIC[self.sign](*sides)
+        left, right = sides
+        if self.sign == "**" and abs(right) > _MAX_EXPONENT:
+            raise OverflowError(f"the exponent in {self} is too large")
+        result = ARITHMETIC[self.sign](left, right)
+        if type(result) is int and result.bit_length() > _MAX_BITS:
+            raise OverflowError(f"{self} is too large")
+        return result
 
     def lengths(self) -> Iterator["Formula"]:
         if self.sign == LENGTH:
@@ -95,6 +102,10 @@ class Step(NamedTuple):
     settings: Settings  # the attributes, which may hold formulas and graphs
     operands: tuple[int, ...]
     origin: Origin | None = None
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return dict(self.settings)
 
     def measured(self) -> list[int]:
         """The slots whose lengths the attributes depend on."""

@@ -12,12 +12,14 @@ from ._checker import check_gradients
 from ._custom import custom_gradient, define_gradient, recompute_grad
 from ._forward import ForwardAccumulator
 from ._functions import grad, jvp, value_and_grad, vjp
+from ._graphs import add_gradients
 from ._primitives import stop_gradient
 from ._tape import GradientTape
 
 __all__ = [
     "ForwardAccumulator",
     "GradientTape",
+    "add_gradients",
     "check_gradients",
     "custom_gradient",
     "define_gradient",

@@ -16,6 +16,7 @@ from ..ops._declare import CHEAP, broadcast_shape, composite, declare, view
 from ..ops._device import Unplaced, move
 from ..ops._dispatch import apply, apply_binary
 from ..ops._examples import Example, Sampler
+from ..ops._lengths import fixed
 from ..ops._parallel import ParallelDevice, depth
 from ..ops._tensor import Tensor
 from ._table import differentiable
@@ -151,6 +152,10 @@ def FIT(g: Tensor, like: Tensor) -> Tensor:
 differentiable(FIT, "gradient, like", gradient=lambda g: g, linear="jointly")
 
 
+def _now(spec: Spec) -> Shape:
+    return (spec.example or spec).shape
+
+
 def fit(g: Tensor, like: Like) -> Tensor:
     """`g` summed, broadcast and cast to the shape, dtype and device of `like`. It never waits."""
     have, want = g._spec, like if type(like) is Spec else like._spec  # type: ignore[union-attr]
@@ -158,6 +163,8 @@ def fit(g: Tensor, like: Like) -> Tensor:
         return g
     with Unplaced():
         known = have.known and want.known
+        if (have.example or want.example) and _now(have) != _now(want):
+            known = False  # which axes to sum depends on which have length 1
         g = _fit_known(g, want.shape, want.dtype) if known else _fit_late(g, like, want)
         return _collect(g, want.device)
 
@@ -173,8 +180,8 @@ def _collect(g: Tensor, device: Device) -> Tensor:
 def _fit_late(g: Tensor, like: Like, want: Spec) -> Tensor:
     model = ops.broadcast_to(ops.zeros((), dtype=want.dtype), want.shape) if want.known else like
     result = apply(FIT, g, model)  # type: ignore[arg-type]
-    if want.known:
-        result._spec = placed(spec_of(want.shape, want.dtype), result.device)
+    if want.known and not result._spec.known:
+        result._spec = placed(spec_of(tuple(map(fixed, want.shape)), want.dtype), result.device)
     return result
 
 

@@ -16,6 +16,8 @@ from .._ambient import Ambient, ambient, leave
 from .._op import Attrs, Kind, Op
 from ..ops._device import Unplaced, stacked
 from ..ops._dispatch import apply, apply_binary, constant, prepare
+from ..ops._lengths import relaxed_traces
+from ..ops._relaxing import prepare_example, varies
 from ..ops._tensor import History, Tensor
 from ._primitives import STOP_GRADIENT
 from ._replay import replay
@@ -100,9 +102,12 @@ class Recorder:
             notes.append(note)
         derivative = table.get(op)
         if tracked and derivative is None and op.kind is Kind.COMPOSITE:
-            call, sources, _ = prepare(op, operands, attrs)
+            is_free = bool(relaxed_traces) and varies(operands, attrs)
+            call, sources, _ = (prepare_example if is_free else prepare)(op, operands, attrs)
             pairs = zip(operands, sources, strict=True)
             operands = [x if type(x) is Tensor else constant(source) for x, source in pairs]
+            if call.body is not None and is_free:
+                return self._decompose(op, operands, attrs)
             if call.body is not None:
                 with Unplaced():  # its constants are not the user's to move
                     return replay(call.body, operands, self.intercept)
@@ -115,6 +120,15 @@ class Recorder:
         if type(result) is tuple or result._spec.dtype.kind in "fc":
             self.record(derivative or stand_in(op), op, operands, notes, attrs, result)
         return result
+
+    def _decompose(self, op: Op, operands: Sequence[Tensor], attrs: Attrs) -> Any:
+        """A body holds for one size only, so follow the code that it would be traced from."""
+        assert op.decomposition is not None
+        with self.recording():
+            result = op.decomposition(*[x._snapshot() for x in operands], **attrs)
+            results = [result] if isinstance(result, Tensor) else result
+            values = tuple(map(self.value_of, results))
+        return values[0] if isinstance(result, Tensor) else values
 
     def record(
         self,

@@ -8,6 +8,7 @@ from .._spec import Spec
 from ..ops._control import COND, cond, shares
 from ..ops._function import Trace
 from ..ops._graph import Graph
+from ..ops._lengths import relaxed_traces
 from ..ops._recording import CUSTOM_RESULT, REREAD, GraphTracer
 from ..ops._routine import CALL
 from ..ops._tensor import Tensor
@@ -20,6 +21,8 @@ from ._table import differentiable
 def _pull_back(
     graph: Graph, operands: Sequence[Tensor], needed: Sequence[bool], g: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
+    if relaxed_traces:  # a body would hold for one size only
+        return differentiate(graph.apply, operands, needed, g)
     body = graph.bind([operand._spec for operand in operands])
     return differentiate(lambda *given: replay(body, given), operands, needed, g)
 

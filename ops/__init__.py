@@ -20,6 +20,7 @@ from ._elementwise import *  # noqa: F403
 from ._erf import *  # noqa: F403
 from ._function import *  # noqa: F403
 from ._graph import *  # noqa: F403
+from ._graph_passes import *  # noqa: F403
 from ._indexing import *  # noqa: F403
 from ._inspection import *  # noqa: F403
 from ._parallel import *  # noqa: F403
@@ -28,4 +29,8 @@ from ._reductions import *  # noqa: F403
 from ._searching import *  # noqa: F403
 from ._shapes import *  # noqa: F403
 from ._sorting import *  # noqa: F403
+from ._tensor_spec import *  # noqa: F403
 from ._variable import *  # noqa: F403
+
+# isort: split
+from . import _relaxed_function as _relaxed_function

@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex, TypeAlias
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .._spec import Shape
+from ._lengths import as_index, relaxed_traces
 
 Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
@@ -17,8 +18,8 @@ def int_tuple(values: Any) -> Shape:
     if type(values) is int:
         return (values,)
     if isinstance(values, (tuple, list, range)) or getattr(values, "ndim", None):
-        return tuple(map(operator.index, values))
-    return (operator.index(values),)
+        return tuple(map(as_index if relaxed_traces else operator.index, values))
+    return (as_index(values),)
 
 
 def one_axis(name: str, axis: SupportsIndex, ndim: int) -> int:

@@ -94,7 +94,17 @@ def _loop_rule(
     after = _bound(graphs[1], shares(graphs, specs)[1]).output.parts
     if _types(before) != _types(after):
         raise TypeError(f"while_loop: the body is given {before}, but gives {list(after)}")
+    for places, spec in zip(carried, after, strict=True):
+        if any(_types([specs[at]]) != _types([spec]) for at in places):
+            raise TypeError(f"while_loop: {spec} cannot take the place of operands {places}")
+    if any(_types([specs[at]]) != [((4,), KEY_DTYPE)] for at in keys):
+        raise TypeError(f"while_loop: operands {keys} are not all random keys")
     return _types(before)
+
+
+def _in_c_order(value: Any) -> Any:
+    """Every turn must see the layouts of the first, whatever the graph was traced for."""
+    return np.asarray(value, order="C") if type(value) is np.ndarray else value
 
 
 def _run_loop(
@@ -106,8 +116,10 @@ def _run_loop(
 ) -> Any:
     """`carried` has, for each result of the body, the operands that it replaces."""
     values, count = list(arrays), len(graphs[0].fed)
+    for at in keys:
+        values[at] = _in_c_order(values[at])
     for at in itertools.chain(*carried):
-        values[at] = transfer(values[at], device, keep=True)
+        values[at] = _in_c_order(transfer(values[at], device, keep=True))
     test, body = map(_runner, graphs, shares(graphs, values), (CPU, device))
     for turn in itertools.count():
         for at in keys:
@@ -119,7 +131,7 @@ def _run_loop(
             break
         for places, value in zip(carried, body(*values[count:]), strict=True):
             for at in places:
-                values[at] = value
+                values[at] = _in_c_order(value)
     return [values[places[-1]] for places in carried]
 
 
@@ -153,7 +165,7 @@ class _Block:
     """A branch, or a loop's test or body, traced. `state` are the specs of its arguments."""
 
     def __init__(self, name: str, run: Callable[..., Any], state: Sequence[Spec] = ()) -> None:
-        self.tracer = tracer = GraphTracer(name)
+        self.tracer = tracer = (type(outer) if (outer := current_tracer()) else GraphTracer)(name)
         self.outputs: list[int] = []
 
         def take_out(leaf: Any) -> Any:
@@ -257,7 +269,7 @@ def _filled(specs: Any, results: Sequence[Tensor]) -> Any:
 
 
 def _outline(specs: Any) -> list[tuple[str, str]]:
-    return [(path, repr(spec and placed(spec, CPU))) for path, spec in walk(specs)]
+    return [(path, repr(spec and placed(spec.example or spec, CPU))) for path, spec in walk(specs)]
 
 
 def cond(

@@ -19,6 +19,7 @@ from ._device import DeviceLike, apply_on, chosen_device, move
 from ._dispatch import Operand, apply, constant
 from ._dtypes import as_dtype
 from ._examples import Example, Sampler
+from ._lengths import Length
 from ._tensor import Tensor
 
 __all__ = ["asarray", "astype", "from_dlpack"]
@@ -138,6 +139,9 @@ def _convert(obj: Any, wanted: DType | None, copy: bool | None, shape: Any) -> T
         if copy is False:
             raise _cannot_borrow(f"{obj.dtype} has to be converted to {wanted}")
         return apply(ASTYPE, obj, dtype=wanted)
+    if type(obj) is Length:
+        dtype = np.dtype(type(obj.value)) if wanted is None else wanted
+        return apply(ops._graph_ops.NUMBER, value=obj if obj.is_live else obj.fixed(), dtype=dtype)
     if type(obj) in _NUMBERS or isinstance(obj, _NESTING):
         if copy is False:
             raise _cannot_borrow(f"a Python {type(obj).__name__} has no array memory")

@@ -44,7 +44,7 @@ class _Slide(NamedTuple):
 
 def _windows(x: Array, *, axis: int, size: int, stride: int, dilation: int) -> Array:
     slide, step = _Slide(size, stride, dilation), x.strides[axis]
-    if min(size, stride, dilation) < 1 or slide.span > x.shape[axis]:
+    if axis < 0 or min(size, stride, dilation) < 1 or slide.span > x.shape[axis]:
         raise ValueError(f"a window that spans {slide.span} does not fit axis {axis} of {x.shape}")
     shape, strides = [*x.shape, size], [*x.strides, step * dilation]
     shape[axis], strides[axis] = slide.positions(x.shape[axis]), step * stride

@@ -18,6 +18,7 @@ from ._device import DeviceLike, apply_on, chosen_device
 from ._dispatch import Operand, constant
 from ._dtypes import DTYPES, as_dtype, float64, int64, result_type
 from ._examples import Example, Sampler
+from ._lengths import Length, fixed, relaxed_traces
 from ._tensor import Tensor
 
 __all__ = [
@@ -35,6 +36,11 @@ __all__ = [
 ]
 
 _ONE = {dtype: constant(np.ones((), dtype)) for dtype in DTYPES}
+
+
+def _one(dtype: DType) -> Tensor:
+    """A trace would take a tensor that others hold for one that may change, and not fold it."""
+    return constant(np.ones((), dtype)) if ambient.get().interceptors else _ONE[dtype]
 
 
 def _new_spec(name: str, shape: Shape, dtype: DType) -> Spec:
@@ -78,7 +84,7 @@ def ones(
     shape: int | Sequence[int], *, dtype: DTypeLike | None = None, device: DeviceLike = None
 ) -> Tensor:
     """A tensor of ones, float64 by default."""
-    return apply_on(device, FULL, _ONE[as_dtype(dtype)], shape=as_shape(shape))
+    return apply_on(device, FULL, _one(as_dtype(dtype)), shape=as_shape(shape))
 
 
 def zeros(
@@ -135,7 +141,7 @@ def ones_like(
 ) -> Tensor:
     """`ones`, with the shape of `x` and by default its dtype."""
     x = asarray(x)
-    one = _ONE[as_dtype(x.dtype if dtype is None else dtype)]
+    one = _one(as_dtype(x.dtype if dtype is None else dtype))
     return full_like(x, one, dtype=one.dtype, device=device)
 
 
@@ -215,6 +221,14 @@ def arange(
     """From `start` up to but not including `stop`, `step` apart; or from 0 up to `start`."""
     if stop is None:
         start, stop = 0, start
+    if relaxed_traces:
+        bounds = start, stop, step
+        if all(isinstance(bound, int) for bound in bounds) and step > 0:
+            count: Any = (stop - start + step - 1) // step
+            if type(count) is Length and bool(count >= 0):  # type: ignore[operator]
+                dtype = int64 if dtype is None else as_dtype(dtype)
+                return apply_on(device, ARANGE, *bounds, length=count, dtype=dtype)
+        start, stop, step = map(fixed, bounds)
     start, stop, step = _real_number(start), _real_number(stop), _real_number(step)
     span = stop - start
     steps = span / step if step else math.nan
@@ -274,7 +288,8 @@ def linspace(
     if isinstance(start, (int, float)) and isinstance(stop, (int, float)):
         ends, working = [float(start), float(stop)], float64
     else:
-        ends = [x if type(x) in (int, float, complex) else asarray(x) for x in (start, stop)]
+        given = fixed(start), fixed(stop)
+        ends = [x if type(x) in (int, float, complex) else asarray(x) for x in given]
         working = result_type(*ends, 1.0)
         ends = [asarray(x, dtype=working) for x in ends]
     (num,) = as_shape(num)

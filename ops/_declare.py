@@ -10,6 +10,7 @@ from .._op import Kind, Op, register, registry
 from .._spec import DType, Shape, Spec
 from ._axes import int_tuple
 from ._examples import Example, Sampler
+from ._lengths import relaxed_traces
 from ._tracing import trace
 
 # Nanoseconds for a float32 element.
@@ -44,7 +45,7 @@ def register_user_op(op: Op) -> Op:
 def as_shape(shape: int | Sequence[int]) -> Shape:
     """A length or several, as a tuple of Python ints."""
     result = int_tuple(shape)
-    if result and min(result) < 0:
+    if result and (any(n < 0 for n in result) if relaxed_traces else min(result) < 0):
         raise ValueError(f"shape {result} has a negative length")
     return result
 

@@ -24,6 +24,7 @@ from .._op import Attrs, Op
 from .._parts import Parts
 from .._spec import Array, Spec, spec_like, spec_of
 from .._submitting import submit
+from ._lengths import relaxed_traces
 from ._symbols import Symbol, current_tracer
 from ._tensor import Tensor
 
@@ -214,6 +215,8 @@ def up_to_date(operands: Sequence[Any]) -> list[Any]:
 
 
 def _intercept(current: Ambient, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+    if relaxed_traces and (tracer := current_tracer()) in relaxed_traces:
+        operands = tracer.lengths_as_tensors(op, operands, attrs)
     tensors = up_to_date(operands)
     below = Ambient(current.queue, current.work, current.interceptors[:-1], current.node)
     token = ambient.set(below)

@@ -25,6 +25,7 @@ from ._declare import (
 from ._dispatch import Operand, apply, apply_binary
 from ._dtypes import iinfo
 from ._examples import Example, Sampler
+from ._lengths import Length
 from ._tensor import Tensor
 
 __all__ = [
@@ -521,7 +522,7 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
 
 def _may_repeat(x: Tensor | complex, other: Tensor | complex) -> bool:
     """Whether NumPy's inner loop may see one element of `x` throughout."""
-    if not isinstance(x, Tensor) or x._spec.size <= 1 or not x._spec.contiguous:
+    if not isinstance(x, Tensor) or x._spec.example or x._spec.size <= 1 or not x._spec.contiguous:
         return True
     return isinstance(other, Tensor) and other.ndim > 0 and other._spec.shape != x._spec.shape
 
@@ -566,11 +567,11 @@ def floor_divide(x1: Operand, x2: Operand, /) -> Tensor:
 
 def as_operand(x: Operand) -> Any:
     """A tensor, or a Python scalar, whose dtype is still open."""
-    return x if type(x) in (Tensor, bool, int, float, complex) else asarray(x)
+    return x if type(x) in (Tensor, bool, int, float, complex, Length) else asarray(x)
 
 
 def _is_float(x: Tensor | complex) -> bool:
-    return x.dtype.kind == "f" if isinstance(x, Tensor) else type(x) is float
+    return x.dtype.kind == "f" if isinstance(x, Tensor) else isinstance(x, float)
 
 
 def _complex_example(draw: Sampler) -> Example:

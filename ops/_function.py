@@ -5,21 +5,24 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import attrs
 import numpy as np
 
+from .. import ops
 from .._ambient import ambient
 from .._handle import Handle
 from ._device import placement
 from ._graph import Graph
 from ._graph_passes import optimize
+from ._lengths import fixed
 from ._recording import GraphTracer
 from ._routine import Routine
 from ._signatures import Identity, describe, identity, map_nest, walk
 from ._symbols import Symbol, current_tracer
 from ._tensor import Tensor
+from ._tensor_spec import TensorSpec
 from ._variable import Variable, Write
 
 __all__ = ["function"]
@@ -65,7 +68,7 @@ class Trace:
                     "return tensors, in lists, tuples, dicts or dataclasses"
                 )
             else:
-                return leaf
+                return fixed(leaf)
             return _Hole(type(leaf), len(outputs) - 1)
 
         with tracer.recording():
@@ -113,8 +116,16 @@ class Function(Generic[P, R]):
         return self._call((), args, kwargs)  # type: ignore[no-any-return]
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
-        """The graph that a call with these arguments would run."""
-        return self._find((), args, kwargs)[0].graph
+        """The graph that a call with these arguments would run. A `TensorSpec` may be one."""
+        return self._trace((), args, kwargs)
+
+    def _trace(
+        self, bound: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Graph:
+        if any(type(leaf) is TensorSpec for _, leaf in walk((args, kwargs))):
+            relaxed = ops._relaxed_function.RelaxedFunction(self.python_function)
+            return relaxed._trace(bound, args, kwargs)
+        return self._find(bound, args, kwargs)[0].graph
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -160,11 +171,12 @@ class Function(Generic[P, R]):
             with self._turns.setdefault(key, threading.RLock()):
                 trace = self._traces.get(key)
                 if trace is None:
-                    trace = self._traces[key] = self._record(bound, given, tensors, captured)
+                    trace = self._traces[key] = self._record(key, bound, given, tensors, captured)
         finally:
             self._turns.pop(key, None)
         traces = self._traces
-        trace.watches = [
+        del trace.watches[: -8 * MAX_TRACES]  # one trace may serve ever more keys
+        trace.watches += [
             weakref.ref(part(), lambda _: traces.pop(key, None))
             for part in key
             if type(part) is Identity
@@ -175,12 +187,24 @@ class Function(Generic[P, R]):
 
     def _record(
         self,
+        key: tuple[Any, ...],
         bound: tuple[Any, ...],
         given: tuple[tuple[Any, ...], dict[str, Any]],
         tensors: Sequence[Tensor],
         captured: Sequence[Tensor],
     ) -> Trace:
-        tracer, remaining = GraphTracer(self._name), iter(tensors)
+        return self._run(GraphTracer(self._name), bound, given, tensors, captured)
+
+    def _run(
+        self,
+        tracer: GraphTracer,
+        bound: tuple[Any, ...],
+        given: tuple[tuple[Any, ...], dict[str, Any]],
+        tensors: Sequence[Tensor],
+        captured: Sequence[Tensor],
+        free_axes: Sequence[tuple[int, ...]] = (),
+    ) -> Trace:
+        remaining, free = iter(tensors), iter(free_axes)
         names = iter(self._names(len(bound), *given))
         variables = {each: each for each in captured}
         seen, arguments = set[Tensor](), list[Tensor]()
@@ -190,7 +214,7 @@ class Function(Generic[P, R]):
                 return leaf
             name = next(names)
             if not isinstance(leaf, Variable):
-                arguments.append(tracer.argument(next(remaining)._spec, name))
+                arguments.append(tracer.argument(next(remaining)._spec, name, next(free, ())))
                 return arguments[-1]
             if leaf not in seen:
                 seen.add(next(remaining))
@@ -231,15 +255,43 @@ class _Method:
         return self._function._call(self._bound, args, kwargs)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
-        return self._function._find(self._bound, args, kwargs)[0].graph
+        return self._function._trace(self._bound, args, kwargs)
 
 
-def function(python_function: Callable[P, R], /) -> Function[P, R]:
+@overload
+def function(
+    python_function: Callable[P, R],
+    /,
+    *,
+    input_signature: Sequence[Any] | None = None,
+    relax_shapes: bool = False,
+) -> Function[P, R]: ...
+@overload
+def function(
+    *, input_signature: Sequence[Any] | None = None, relax_shapes: bool = False
+) -> Callable[[Callable[P, R]], Function[P, R]]: ...
+def function(
+    python_function: Callable[P, R] | None = None,
+    /,
+    *,
+    input_signature: Sequence[Any] | None = None,
+    relax_shapes: bool = False,
+) -> Any:
     """Trace a function of tensors once for each signature, and submit each call as one node.
 
     The signature is the shape, dtype and layout of each tensor among the arguments, and the type
     and value of all else. The Python code runs only when a signature is new.
+
+    Args:
+        input_signature: A `TensorSpec`, or a nest of them, for each of the first arguments. One
+            trace serves all lengths where it has None, and other tensors are refused.
+        relax_shapes: One trace serves all lengths of every tensor among the arguments.
     """
+    if python_function is None:
+        options: dict[str, Any] = {"input_signature": input_signature, "relax_shapes": relax_shapes}
+        return functools.partial(function, **options)
     if not callable(python_function):
         raise TypeError(f"only a callable can be traced, not {type(python_function).__name__}")
-    return Function(python_function)
+    if input_signature is None and not relax_shapes:
+        return Function(python_function)
+    return ops._relaxed_function.RelaxedFunction(python_function, input_signature, relax_shapes)

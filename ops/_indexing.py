@@ -27,6 +27,7 @@ from ._keys import (
     numpy_key,
     selected_shape,
 )
+from ._lengths import as_index, relaxed_traces
 from ._shapes import SLICE, flattened
 from ._tensor import Tensor
 
@@ -45,11 +46,12 @@ def _parse(items: tuple[Any, ...]) -> tuple[Key, list[Any]]:
             entries.append(item)
         elif type(item) is slice:
             start, stop, step = item.start, item.stop, item.step
+            index = as_index if relaxed_traces else operator.index
             entries.append(
                 (
-                    start if start is None else operator.index(start),
-                    stop if stop is None else operator.index(stop),
-                    step if step is None else operator.index(step),
+                    start if start is None else index(start),
+                    stop if stop is None else index(stop),
+                    step if step is None else index(step),
                 )
             )
         elif isinstance(item, Tensor):
@@ -60,7 +62,7 @@ def _parse(items: tuple[Any, ...]) -> tuple[Key, list[Any]]:
                 raise IndexError("an index can only have a single ellipsis ('...')")
             entries.append(ELLIPSIS)
         elif hasattr(item, "__index__") and not isinstance(item, (np.ndarray, bool)):
-            entries.append(operator.index(item))
+            entries.append(as_index(item))
         elif isinstance(item, (str, bytes, float, complex)):
             raise IndexError(f"{item!r} is no index: use integers, slices, None, ... or arrays")
         else:

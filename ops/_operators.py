@@ -11,6 +11,7 @@ from .._spec import Spec
 from . import _elementwise as ew
 from ._aliasing import View, update
 from ._dispatch import apply, apply_binary, prepare
+from ._lengths import Length
 from ._products import MATMUL, matmul
 from ._tensor import Tensor
 
@@ -78,6 +79,8 @@ def keeps_spec(op: Op, target: Spec, other: Spec | type) -> bool:
         return False
     if isinstance(other, Spec) and other.device is not target.device:
         return False
+    if target.example or getattr(other, "example", None) or other is Length:
+        return False  # at other sizes it may not
     operand = Tensor(None, other) if isinstance(other, Spec) else other()
     output = prepare(op, (Tensor(None, target), operand), {})[0].output
     return all(

@@ -110,7 +110,7 @@ def any(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False) -> T
 def _divide_by_count(total: Tensor, count: float) -> Tensor:
     """NumPy divides in double precision. For a count that the dtype holds, that changes no bit."""
     dtype = total.dtype
-    if dtype.kind == "f" and count <= 2 ** np.finfo(dtype).nmant and count == int(count):
+    if dtype.kind == "f" and count <= 2 ** np.finfo(dtype).nmant and count % 1 == 0:
         return ops.divide(total, count)
     wide = ops.astype(total, np.result_type(dtype, np.float64), copy=False)
     return ops.astype(ops.divide(wide, count), dtype, copy=False)

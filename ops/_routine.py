@@ -157,12 +157,8 @@ class Routine:
             while effects and effects[-1].after <= at:
                 target, value, _ = effects.pop()
                 fed[target].assign(values[value])
-            for op, settings, slots, _ in graph.steps[at : at + 1]:
-                given = [values[slot] for slot in slots]
-                attributes = dict(settings)
-                values[at] = (
-                    given[0][attributes["index"]] if op is PART else apply(op, *given, **attributes)
-                )
+            if at < len(graph.steps):
+                values[at] = graph.apply_step(at, values)
         return [values[slot]._snapshot() for slot in graph.outputs]
 
 

@@ -19,6 +19,7 @@ from ._declare import view
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
 from ._keys import REVERSED, WHOLE, Entry, Key, along, view_key
+from ._lengths import present, relaxed_traces
 from ._tensor import Tensor
 
 __all__ = [
@@ -85,9 +86,20 @@ def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
     x, shape = asarray(x), int_tuple(shape)
     if not (x._spec.known or copy or _surely_has_view(x)):
         x._known_spec()  # whether there is a view depends on the lengths
+    if relaxed_traces and copy is not False:
+        return _reshape_relaxed(x, shape, copy)
     if copy or not (x._spec.contiguous or _has_view(x._spec, shape)) or _splits_part(x, shape):
         if copy is False:
             raise ValueError(f"reshape: this layout of {x.shape} needs a copy to become {shape}")
+        x = apply(PACK, x)
+    return take_view(RESHAPE, x, shape=shape)
+
+
+def _reshape_relaxed(x: Tensor, shape: Shape, copy: bool | None) -> Tensor:
+    """Goes by the present sizes. A graph copies where other sizes leave it no view."""
+    x._current()
+    spec, now = x._spec.example or x._spec, tuple(map(present, shape))
+    if copy or not (spec.contiguous or _has_view(spec, now)) or _splits_part(x, shape):
         x = apply(PACK, x)
     return take_view(RESHAPE, x, shape=shape)
 

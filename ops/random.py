@@ -23,6 +23,7 @@ from ._declare import opaque
 from ._device import beside
 from ._dispatch import Operand, apply, constant
 from ._examples import Example, Sampler
+from ._lengths import relaxed_traces
 from ._symbols import current_tracer
 from ._tensor import Tensor
 
@@ -157,7 +158,7 @@ def _shape(size: Size, *parameters: Any) -> Shape:
     if size is None:
         return np.broadcast_shapes(*shapes) if shapes else ()
     shape = int_tuple(size)
-    if shape and min(shape) < 0:
+    if shape and (any(n < 0 for n in shape) if relaxed_traces else min(shape) < 0):
         raise ValueError(f"size {shape} has a negative length")
     if shapes and np.broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"parameters of shapes {shapes} cannot be broadcast to size {shape}")

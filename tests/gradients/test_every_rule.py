@@ -24,6 +24,7 @@ NOT_DIFFERENTIABLE = {
     *("equal", "not_equal", "greater", "greater_equal", "less", "less_equal", "matrix_rank"),
     *(name for name in registry if name.startswith(("bitwise_", "logical_", "random_"))),
     *("arange", "eye", "asarray", "part"),  # which are never given a tensor that is followed
+    *("number", "guard"),  # which have no operands
     *("stop_gradient", "reread", "custom_result"),  # whose rules are not their derivatives
 }
 

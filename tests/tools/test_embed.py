@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+import eagerly as eg
 import embed
 import minilm
 from tools.benchmarks.libraries import NUMPY
@@ -153,3 +154,36 @@ def test_embeddings_agree_with_the_pytorch_model(tmp_path):
     tokens = tokenizer(lines, padding=True, truncation=True, max_length=256, return_tensors="np")
     expected = pytorch_model()(tokens["input_ids"], tokens["attention_mask"])
     np.testing.assert_allclose(np.load(output), expected, rtol=0, atol=1e-4, strict=True)
+
+
+def check_one_saved_trace_serves_every_batch(name, folder):
+    model, runs = minilm.load(name), []
+    weights = {key: eg.asarray(array) for key, array in model.weights.items()}
+    signature = [eg.TensorSpec((None, None), dtype) for dtype in (eg.int64, eg.float32)]
+
+    @eg.function(input_signature=signature)
+    def encode(ids, mask):
+        runs.append(None)
+        return minilm.forward(eg, model.config, weights, ids, mask)
+
+    for sentences in ([[1]], [[1, 3, 4, 2], [1, 2]], [[1, 5, 2]] * 3, [[1, 3, 4, 5, 6, 3, 2]] * 5):
+        ids, mask = minilm.pad(sentences)
+        eager = minilm.forward(eg, model.config, weights, eg.asarray(ids), eg.asarray(mask))
+        np.testing.assert_array_equal(encode(ids, mask), eager)
+    encode.trace().save(folder / "graph")
+    assert len(runs) == 1
+    np.save(folder / "ids.npy", ids)
+    np.save(folder / "mask.npy", mask)
+    command = "import sys; from eagerly.tools.cli import main; sys.exit(main())"
+    arguments = ["run", "graph", "ids.npy", "mask.npy"]
+    subprocess.run([sys.executable, "-c", command, *arguments], cwd=folder, check=True)
+    np.testing.assert_allclose(np.load(folder / "output_0.npy"), eager, atol=1e-6)
+
+
+def test_the_model_is_traced_once_and_runs_in_a_new_process(tiny_model, tmp_path):
+    check_one_saved_trace_serves_every_batch(tiny_model, tmp_path)
+
+
+@pytest.mark.real_model
+def test_the_real_model_is_traced_once_and_runs_in_a_new_process(tmp_path):
+    check_one_saved_trace_serves_every_batch(minilm.NAME, tmp_path)

@@ -1,0 +1,47 @@
+"""The ops that let one graph serve many sizes. No public function applies them."""
+
+import numpy as np
+
+from .._spec import Array, DType, Shape
+from ._conversion import PACK
+from ._declare import composite
+from ._dispatch import apply, constant
+from ._examples import Example, Sampler
+from ._shapes import RESHAPE
+from ._tensor import Tensor
+
+
+class SizeError(ValueError):
+    """A graph does not serve these sizes, although its Python function may."""
+
+
+def _number(*, value: float, dtype: DType) -> Array:
+    with np.errstate(over="ignore"):
+        return np.array(value, dtype)
+
+
+@composite(
+    "number", reference=_number, example=lambda draw: ([], {"value": 3, "dtype": draw.dtype()})
+)
+def NUMBER(*, value: float, dtype: DType) -> Tensor:
+    """A length, or a formula of lengths, as an operand."""
+    return apply(PACK, constant(_number(value=value, dtype=dtype)))
+
+
+@composite("guard", reference=lambda *, holds: np.True_, example=lambda draw: ([], {"holds": True}))
+def GUARD(*, holds: bool) -> Tensor:
+    """What tracing took for granted about lengths. It is settled by binding, and never runs."""
+    if not holds:
+        raise SizeError("a graph does not serve these sizes")
+    return apply(NUMBER, value=1, dtype=np.dtype(bool))
+
+
+def _reshape_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(), draw.dtype())
+    return [x], {"shape": x.shape[::-1]}
+
+
+@composite("reshape_copy", reference=np.reshape, example=_reshape_example)
+def RESHAPE_COPY(x: Tensor, *, shape: Shape) -> Tensor:
+    """Stands in for a `reshape` that was a view in the layout that was traced."""
+    return apply(RESHAPE, apply(PACK, x), shape=shape)
