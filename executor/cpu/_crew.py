@@ -5,8 +5,10 @@ one crew: a runner that finds it taken works alone.
 """
 
 import ctypes
+import os
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -45,6 +47,18 @@ def _blas_functions() -> tuple[int, int]:
         return 0, 0
 
 
+def _leave_core(core: int) -> None:
+    """Move this thread off `core`, and leave it free to move again.
+
+    In a virtual machine Linux may take an idle core for a busy one, and keep waking a member on its
+    leader's core, where the two are slower than the leader alone.
+    """
+    allowed = os.sched_getaffinity(0)
+    with suppress(OSError):  # there is no other
+        os.sched_setaffinity(0, allowed - {core})
+        os.sched_setaffinity(0, allowed)
+
+
 class _Workspace:
     def __init__(self) -> None:
         self._memory = np.empty(at.SCRATCH_AT + at.SCRATCH_BYTES + 64, np.uint8)
@@ -67,6 +81,8 @@ class Crew:
         board[at.NAP] = _held_lock()
         board[at.BLAS_RUN], board[at.BLAS_COUNT] = _blas_functions()
         board[at.VISIT] = _native.visit.address
+        if hasattr(os, "sched_setaffinity"):
+            board[at.WHICH_CORE] = _address("sched_getcpu", ctypes.CDLL(None))
         self._seats = board[at.BOARD :].reshape(-1, at.SEAT)
         self._seats[:, at.OWN_BOARD] = self._address
         self._workspaces: dict[int, _Workspace] = {}  # by seat
@@ -100,7 +116,8 @@ class Crew:
     def _serve(self, seat: int) -> None:
         try:
             self._seats[seat, at.ALARM] = self._seats[seat, at.ALARM] or _held_lock()
-            _native.serve(self._address, seat)
+            while _native.serve(self._address, seat):
+                _leave_core(int(self._board[at.LEADER_CORE]))
         finally:
             del self._members[seat]
         _memory.release()  # large work has stopped, also where no scheduler runs to notice

@@ -81,8 +81,10 @@ SCRATCH_BYTES = 2**22 - 2**16  # from 4 MiB on, NumPy would ask for huge pages
     BLAS_RUN,  # the addresses of OpenBLAS's functions to run ours on its threads and count them
     BLAS_COUNT,
     VISIT,  # and of the function that we give it
+    WHICH_CORE,  # the address of `sched_getcpu`, where there is one
+    LEADER_CORE,
     BOARD,
-) = range(15)
+) = range(17)
 ASLEEP, ALARM, WORKSPACE, OWN_BOARD, NEXT_BLOCK = range(5)
 SEAT = 16  # words, so that seats share no cache line; seat 0 is the leader's
 

@@ -292,6 +292,8 @@ def rouse(board: int, members: int) -> int:
 @_compiled(2)
 def _lead_crew(board: int, members: int) -> int:
     """Work with whichever members turn up in time. Nobody waits for one that is late."""
+    if _word(board, at.WHICH_CORE):
+        _store(board + 8 * at.LEADER_CORE, _call0(_word(board, at.WHICH_CORE)))
     _add(board + 8 * at.ROUND, 1)
     rouse(board, members)
     _take_bites(board + 8 * at.BOARD)
@@ -328,7 +330,7 @@ def _share(board: int, members: int, stage: int, bindings: int, workspace: int) 
 
 @_compiled(2)
 def serve(board: int, member: int) -> int:
-    """The life of a crew member, which ends when it has been idle for a while or is dismissed."""
+    """Be a crew member until dismissed or long idle, or until found on the leader's core (1)."""
     seat, served = board + 8 * (at.BOARD + at.SEAT * member), 0
     acquire, alarm = _word(board, at.ACQUIRE), _word(seat, at.ALARM)
     while True:
@@ -346,6 +348,9 @@ def serve(board: int, member: int) -> int:
                     return 0
         if _peek(board + 8 * at.DISMISSED):
             return 0
+        which_core = _word(board, at.WHICH_CORE)
+        if served and which_core and _call0(which_core) == _word(board, at.LEADER_CORE):
+            return 1
         # Entering before looking means that a leader who saw nobody inside has closed the round.
         _add(board + 8 * at.INSIDE, 1)
         served = _peek(board + 8 * at.ROUND)
