@@ -17,7 +17,7 @@ from .._node import Node, count_references
 from .._op import Attrs, Op
 from .._residents import forget_copies
 from .._submitting import mark_update
-from ._device import apply_on, brought_to
+from ._device import apply_on, brought_to, scopes
 from ._dispatch import apply, prepare, up_to_date
 from ._symbols import current_tracer
 from ._tensor import Tensor
@@ -143,7 +143,7 @@ def detached(operand: Tensor, base: Tensor) -> Tensor:
 
 
 def _copy(x: Tensor) -> Tensor:
-    return ops.astype(x, x.dtype, device=x.device if ambient.get().interceptors else None)
+    return ops.astype(x, x.dtype, device=x.device if scopes() else None)
 
 
 def update(base: Tensor, op: Op, /, *given: Any, **settings: Any) -> None:
@@ -165,8 +165,10 @@ def update(base: Tensor, op: Op, /, *given: Any, **settings: Any) -> None:
         base._become(_copy(base))  # so that the old value, which may come back, has the new layout
     expire_views(base)  # first, because a view's hold on the buffer prevents writing in place
     if op.overwrite is None or not _overwrite_now(base, op, operands, settings):
-        device = base.device if ambient.get().interceptors else None  # whatever a scope says
-        result = apply_on(device, op, base, *operands, **settings)
+        if ambient.get().interceptors and scopes():  # it stays on its device
+            result = apply_on(base.device, op, base, *operands, **settings)
+        else:
+            result = apply(op, base, *operands, **settings)
         if type(result._source) is Node:
             mark_update(result._source)
             if result._history is not None and base._history:

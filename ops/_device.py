@@ -109,11 +109,17 @@ def check_operands(call: Call, kinds: Sequence[Any]) -> bool:
 
 def brought_to(target: Device, op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     """The operands of `op`, with the tensors among them copied to `target` by the policy."""
-    for at, x in enumerate(operands):
+    for x in operands:
         if isinstance(x, Tensor) and x._spec.device is not target:
-            check_copy(op, x._spec, target)
-            operands = [*operands[:at], move(x, target, keep=True), *operands[at + 1 :]]
+            return [_copied(each, target, op) for each in operands]
     return operands
+
+
+def _copied(x: Any, target: Device, op: Op) -> Any:
+    if not isinstance(x, Tensor) or x._spec.device is target:
+        return x
+    check_copy(op, x._spec, target)
+    return move(x, target, keep=True)
 
 
 class DeviceScope:
@@ -196,9 +202,9 @@ def chosen_device(given: DeviceLike, default: Device = CPU) -> Device:
 
 def beside(made: Tensor, *operands: Any) -> Tensor:
     """A tensor that an op's wrapper has made, where the op will run. It is no implicit copy."""
-    specs = [x._spec for x in operands if isinstance(x, Tensor) and x._spec.device is not CPU]
-    if not specs and not ambient.get().interceptors:
+    if not operands and not ambient.get().interceptors:
         return made
+    specs = [x._spec for x in operands if isinstance(x, Tensor)]
     return move(made, chosen_device(None, device_for(specs)), keep=True)
 
 

@@ -139,11 +139,9 @@ class ParallelDevice(Device):
         leaves = iter(zip(*self._on_each(replay), strict=True))
 
         def take(spec: Spec) -> Any:
-            if spec.parts:
-                return tuple(map(take, spec.parts))
             return next(leaves) if spec.known else self._spread(next(leaves))
 
-        return list(map(take, specs))
+        return [tuple(map(take, spec.parts)) if spec.parts else take(spec) for spec in specs]
 
     def finish(self) -> None:
         for executor in self.executors:

@@ -185,7 +185,8 @@ def _parameter(
 
 
 def _rescale(x: Tensor, scale: float | Tensor, shift: float | Tensor) -> Tensor:
-    x = beside(x, scale, shift)
+    if isinstance(scale, Tensor) or isinstance(shift, Tensor):
+        x = beside(x, scale, shift)
     if isinstance(scale, Tensor) or scale != 1:
         x = x * scale
     return x + shift if isinstance(shift, Tensor) or shift != 0 else x

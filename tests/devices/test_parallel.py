@@ -152,17 +152,30 @@ def test_parallel_devices_nest(make_logger, wrap):
     assert values(eg.grad(wrap(lambda w: w * x))(eg.asarray(1.0))) == 10
 
 
-def test_a_copy_that_shares_its_source_is_freed_without_the_collector(logger):
-    x, freed = eg.ones(2, device=logger), threading.Event()
+@pytest.fixture
+def no_collector():
     gc.disable()
-    try:
-        with eg.device(eg.ParallelDevice([logger, "cpu:0"])):
-            assert (-x).tolist() == [-1, -1]
-        weakref.finalize(x._current(), freed.set)
-        del x
-        assert freed.wait(30)
-    finally:
-        gc.enable()
+    yield
+    gc.enable()
+
+
+def test_dropping_a_tensor_frees_its_components_without_the_collector(pair, wrap, no_collector):
+    freed = threading.Semaphore(0)
+    parts = pair.unpack(wrap(lambda x: pair.all_reduce(x) * x)(pair.pack([A, B])))
+    eg.sync()
+    for part in parts:
+        weakref.finalize(part._current(), freed.release)
+    del parts, part
+    assert freed.acquire(timeout=30) and freed.acquire(timeout=30)
+
+
+def test_a_copy_that_shares_its_source_is_freed_without_the_collector(logger, no_collector):
+    x, freed = eg.ones(2, device=logger), threading.Event()
+    with eg.device(eg.ParallelDevice([logger, "cpu:0"])):
+        assert (-x).tolist() == [-1, -1]
+    weakref.finalize(x._current(), freed.set)
+    del x
+    assert freed.wait(30)
 
 
 def test_components_run_at_once():
