@@ -15,6 +15,7 @@ from ._executor import Statistics as Statistics
 from ._executor import current_executor as current_executor
 from ._executor import drain as drain
 from ._executor import sync as sync
+from ._explaining import dump as dump
 from ._handle import Handle as Handle
 from ._status import AbortedError as AbortedError
 from ._status import CancelledError as CancelledError

@@ -16,7 +16,7 @@ from ._device import serving
 from ._functions import aside, submit_function
 from ._handle import Handle, wait_for
 from ._node import LOCK, Event, Node, now
-from ._queue import Queue, Ticket, Work
+from ._queue import ALL_SYNCHRONOUS, Queue, Ticket, Work
 from ._status import OK, Status
 from ._submitting import closed_error, refuse_work, reserve, withdraw
 from ._waiting import block, deadline_of, suspend
@@ -73,7 +73,7 @@ class Executor:
             raise ValueError(f"on_error must be 'abort' or 'continue', not {on_error!r}")
         self._queue = Queue(
             f"executor-{next(_numbers)}" if name is None else name,
-            mode == "sync",
+            mode == "sync" or ALL_SYNCHRONOUS,
             _positive("in_flight_limit", in_flight_limit),
             _positive("in_flight_bytes", in_flight_bytes),
             on_error,

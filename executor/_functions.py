@@ -17,7 +17,7 @@ import numpy as np
 
 from . import _nest, _runner
 from ._ambient import Ambient, ambient
-from ._clients import current_client, loop_library
+from ._clients import Client, current_client, loop_library
 from ._failures import Failure
 from ._handle import Handle
 from ._node import LOCK, Node
@@ -40,8 +40,13 @@ class _Input:
 
 
 def submit_function(
-    queue: Queue, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    queue: Queue,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    client: Client | None = None,
 ) -> Handle[Any]:
+    """Queue a call for `client`, by default the caller."""
     if type(function) is FunctionType:  # `inspect` takes a fifth of a whole submit
         is_async = bool(function.__code__.co_flags & inspect.CO_COROUTINE)
     elif callable(function):
@@ -55,13 +60,13 @@ def submit_function(
             args, kwargs, inputs, nbytes = _snapshot(args, kwargs)
             break
     job = (CoroutineJob if is_async else Job)(function, args, kwargs)
-    node = Node(queue, current_client(), ambient.get().work, inputs, nbytes, None, job)
+    node = Node(queue, client or current_client(), ambient.get().work, inputs, nbytes, None, job)
     if not is_async:
         submit(node)
     elif queue.synchronous and job.needs_this_thread:
         raise DeadlockError(
-            "a synchronous executor would block the event loop that has to run this coroutine; "
-            "await it directly"
+            "a synchronous executor (by its mode, or by EAGERLY_SYNC) would block the event loop "
+            "that has to run this coroutine; await it directly"
         )
     else:
         submit(node)

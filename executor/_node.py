@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from ._status import Origin
@@ -44,6 +45,17 @@ now: Callable[[], int] = itertools.count(1).__next__
 _new = object.__new__
 OUR_PACKAGES = frozenset({"eagerly", "eagerly.ops", "eagerly.gradients"})
 
+awaited_by: dict["Node", list["Event"]] = {}
+"""What the user code of running nodes waits for."""
+
+
+def user_frame(top: FrameType | None = None) -> FrameType:
+    """The innermost frame that is not eagerly's, on this thread's stack or from `top` outwards."""
+    frame = top or sys._getframe(1)
+    while frame.f_globals.get("__package__") in OUR_PACKAGES and (outer := frame.f_back):
+        frame = outer
+    return frame
+
 
 class Event:
     """Happens once, and no sooner than `queue` has finished its nodes before `seq`."""
@@ -56,6 +68,11 @@ class Event:
         self.done = False
         # Called with LOCK held, so they must not block. Ctrl-C can make one be called twice.
         self.waiters: dict[Callable[[], object], None] | None = None
+
+    @property
+    def goal(self) -> str:
+        """What someone who waits for it is waiting for."""
+        return "all earlier nodes"
 
     def horizon(self) -> int:
         """The seq of the last node that is known to have to finish first."""
@@ -164,6 +181,10 @@ class Node(Event):
         if self.call is not None:
             return self.call.op.name
         return "a function" if self.job is None else self.job.name
+
+    @property
+    def goal(self) -> str:
+        return f"the result of {self.name}"
 
     @property
     def is_write(self) -> bool:

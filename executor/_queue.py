@@ -5,12 +5,15 @@ orders its steps such that stopping early leaves nothing that the next call does
 """
 
 import math
+import os
+import weakref
 from collections import Counter, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
+from . import _probes
 from ._node import Event, Node, count_references, resolve
 
 if TYPE_CHECKING:
@@ -20,6 +23,11 @@ if TYPE_CHECKING:
 
 active: dict["Queue", None] = {}
 """The queues that have nodes. This keeps a dropped executor alive until its work is done."""
+
+living: set[weakref.ref["Queue"]] = set()
+"""Every queue. A WeakSet would run Python code as each dies, and so could swallow a Ctrl-C."""
+
+ALL_SYNCHRONOUS = os.environ.get("EAGERLY_SYNC", "") not in ("", "0")
 
 
 @attrs.define(eq=False)
@@ -52,6 +60,10 @@ class Ticket(Event):
         super().__init__(queue, 0)
         self.count, self.node, self.on_loop = count, node, on_loop
 
+    @property
+    def goal(self) -> str:
+        return "room"
+
     def horizon(self) -> int:
         nodes, limit = self.queue.nodes, self.queue.limit
         if self.node is not None:
@@ -63,7 +75,7 @@ class Ticket(Event):
 @attrs.define(eq=False, repr=False)
 class Queue:
     name: str
-    synchronous: bool = False
+    synchronous: bool = ALL_SYNCHRONOUS
     limit: int | None = 1024
     byte_limit: int | None = 2**30
     on_error: Literal["abort", "continue"] = "abort"
@@ -95,6 +107,9 @@ class Queue:
     cancelled: int = 0
     skipped: int = 0
 
+    def __attrs_post_init__(self) -> None:
+        living.add(weakref.ref(self, living.discard))
+
     def refresh(self) -> None:
         owed = self.accounts and self.on_error == "abort"
         self.idle = not (self.nodes or self.closed or self.barriers or owed)
@@ -117,6 +132,8 @@ class Queue:
             variable._source = node
         elif node.parts is not None:
             node.parts.write_variables()
+        if _probes.logs:
+            _probes.submitted(node)
 
     def fits(self, node: Node, reserved: int) -> bool:
         """Whether `node` may enter while `reserved` slots are kept for others."""

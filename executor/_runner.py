@@ -9,12 +9,13 @@ from collections import OrderedDict
 from collections.abc import Callable
 from types import MethodType
 
-from . import _batches, cpu
+from . import _batches, _probes, cpu
 from ._ambient import Ambient, ambient, defaults
 from ._call import HAND_OFF_NS
 from ._clients import this_thread
 from ._failures import logger, overflow, record, report, skip
 from ._node import LOCK, Event, Node, acquire_politely, last_good
+from ._probes import following
 from ._queue import Queue, active
 from ._scheduler import Scheduler
 from ._workers import workers
@@ -96,6 +97,8 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
                     _pass_core_on()
             if overflow:
                 report()
+            if following and batch:
+                _probes.started(batch)
             if not batch:
                 if listeners is None:
                     return
@@ -108,6 +111,8 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
                 return  # a coroutine, which is the runner until it ends
             elif until is None and this_thread.client is not None:
                 _forget_function()
+            if following and batch:
+                _probes.stopped(batch)
             batch = listeners = None  # a reference to a node would make its value look wanted
     except BaseException:
         with LOCK:
@@ -143,6 +148,8 @@ def _step(
             else:
                 if head.parts is not None:
                     head.parts.settle(head)
+                if following:
+                    _probes.settled(head)
                 queue.completed += not head.done
             head.done, head.inputs = True, ()
             if head.waiters:
@@ -225,6 +232,8 @@ def settle_failed(node: Node) -> None:
         node.parts.settle(node)
     if node.job is not None:
         node.job.release(node)
+    if following:
+        _probes.settled(node)
     if not failure.owed:
         queue.cancelled += 1
     elif node.skipped_by is not None and failure.cause is not None:

@@ -8,9 +8,12 @@ from collections.abc import Callable, Collection, Generator
 from functools import partial
 from typing import Any
 
-from ._ambient import ambient
+from . import _probes
+from ._ambient import ambient, defaults
 from ._clients import loop_library
-from ._node import LOCK, Event, Node
+from ._explaining import explain_timeout
+from ._node import LOCK, Event, Node, awaited_by
+from ._queue import Queue
 from ._runner import PATIENCE_NS, drive, kick, kick_lingering, lingering
 from ._status import DeadlockError
 from ._workers import workers
@@ -20,9 +23,6 @@ _SLICE_SECONDS = 0.1
 
 coroutine_nodes: set[Node] = set()
 """Those that are pending. A thread that blocks may be the one whose loop they need."""
-
-_awaited_by: dict[Node, list[Event]] = {}
-"""What the user code of running nodes waits for."""
 
 
 class AnyOf(Event):
@@ -34,6 +34,10 @@ class AnyOf(Event):
         super().__init__(next(iter(events)).queue, 0)
         self.events = events
 
+    @property
+    def goal(self) -> str:
+        return "the next of several handles"
+
 
 def deadline_of(timeout: float | None) -> float | None:
     return None if timeout is None else time.monotonic() + timeout
@@ -41,16 +45,24 @@ def deadline_of(timeout: float | None) -> float | None:
 
 def block(event: Event, deadline: float | None = None) -> None:
     """Return when `event` has happened, or raise `TimeoutError` at `deadline`."""
-    queue, inside = event.queue, ambient.get().node
     if event.done:
         return
-    if deadline is None and not queue.synchronous and type(event) is not AnyOf:
-        if len(lingering) > (queue in lingering):
-            with LOCK:
-                kick_lingering(besides=queue)
-        drive(queue, event, PATIENCE_NS)
-        if event.done:
-            return
+    queue, record = event.queue, _probes.logs and _probes.waiting(event, "blocked")
+    try:
+        if deadline is None and not queue.synchronous and type(event) is not AnyOf:
+            if len(lingering) > (queue in lingering):
+                with LOCK:
+                    kick_lingering(besides=queue)
+            drive(queue, event, PATIENCE_NS)
+        if not event.done:
+            _sleep_until(event, deadline)
+    finally:
+        if record:
+            record.end = _probes.clock()
+
+
+def _sleep_until(event: Event, deadline: float | None) -> None:
+    queue, inside = event.queue, ambient.get().node
     signal = threading.Lock()
     signal.acquire()
 
@@ -70,8 +82,7 @@ def block(event: Event, deadline: float | None = None) -> None:
                 if event.done:
                     return
                 if left <= 0:
-                    head = f"; it is at {queue.nodes[0]}" if queue.nodes else ""
-                    raise TimeoutError(f"timed out waiting on executor {queue.name!r}{head}")
+                    raise TimeoutError(explain_timeout(event))
                 _refuse_deadlock(event, inside, blocking=True)
                 queue.advance()  # these two mend what a second Ctrl-C may have cut short
                 kick(queue)
@@ -81,12 +92,15 @@ def block(event: Event, deadline: float | None = None) -> None:
 
 def run_for_caller(node: Node) -> None:
     """Run a synchronous executor's node here, as a wait by whatever node is calling."""
-    inside = ambient.get().node
+    inside, default = ambient.get().node, defaults.queue
     try:
+        if node.queue is default and (node.call is None or node.call.op.user_code):
+            defaults.queue = Queue("default")  # or its code would compute on the queue it holds
         if inside is not None:
             _begin(node, _do_nothing, inside, blocking=True)
         drive(node.queue, node)
     finally:
+        defaults.queue = default
         _end(node, _do_nothing, inside)
     block(node)
 
@@ -111,13 +125,15 @@ async def suspend(event: Event | None) -> None:
     else:
         flag = _Wakeup(module.get_running_loop())
         wake = flag.set
-    inside = ambient.get().node
+    inside, record = ambient.get().node, _probes.logs and _probes.waiting(event, "awaiting")
     try:
         _begin(event, wake, inside, blocking=False)
         if not event.done:
             await flag.wait()
     finally:
         _end(event, wake, inside)
+        if record:
+            record.end = _probes.clock()
 
 
 def _call_soon(schedule: Callable[..., object], *args: object, **kwargs: object) -> None:
@@ -180,7 +196,7 @@ def _begin(event: Event, wake: Callable[[], None], inside: Node | None, blocking
             return
         _refuse_deadlock(event, inside, blocking)
         if inside is not None:
-            _awaited_by.setdefault(inside, []).append(event)
+            awaited_by.setdefault(inside, []).append(event)
         event.watch(wake)
         if lingering:
             kick_lingering()
@@ -191,10 +207,10 @@ def _end(event: Event, wake: Callable[[], None], inside: Node | None) -> None:
         return
     with LOCK:
         event.unwatch(wake)
-        if inside is not None and event in _awaited_by.get(inside, ()):
-            _awaited_by[inside].remove(event)
-            if not _awaited_by[inside]:
-                del _awaited_by[inside]
+        if inside is not None and event in awaited_by.get(inside, ()):
+            awaited_by[inside].remove(event)
+            if not awaited_by[inside]:
+                del awaited_by[inside]
 
 
 def _refuse_deadlock(event: Event, inside: Node | None, blocking: bool) -> None:
@@ -238,5 +254,5 @@ def _find_prerequisite(event: Event, matches: Callable[[Node], bool]) -> Node | 
                 if matches(node):
                     return node
                 events += [source for source in node.inputs if type(source) is Node]
-                events += _awaited_by.get(node, ())
+                events += awaited_by.get(node, ())
     return None

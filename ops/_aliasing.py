@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from .. import ops
+from .. import _probes, ops
 from .._ambient import ambient, defaults, enter, leave, quiet, strict_errstate
 from .._call import HAND_OFF_NS
 from .._node import Node, count_references
@@ -212,12 +212,15 @@ def _overwrite_now(base: Tensor, op: Op, operands: Sequence[Any], settings: Attr
         return False
     assert op.overwrite is not None
     forget_copies(sources[0])
+    start = _probes.logs and _probes.clock()
     try:
         quiet().run(op.overwrite, *sources, **settings)
     except Exception:
         return False  # it fails again as a node, and then takes the way of every late error
     base._history = None
     queue.inline += 1
+    if start:
+        _probes.ran_on_caller(call, queue, start)
     return True
 
 

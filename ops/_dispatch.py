@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from .. import ops  # for `asarray`, which applies ops itself
+from .. import _probes, ops  # `ops` for `asarray`, which applies ops itself
 from .._ambient import (
     Ambient,
     ambient,
@@ -89,7 +89,8 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
         second = _scalar_array(right, call.inputs[1])
     if type(first) is ndarray and type(second) is ndarray:
         queue = current.queue or defaults.queue
-        if call.inline and queue.idle and _errstate_now(None) is None:
+        # With no error state set, the default makes this one test turn away profiled calls too.
+        if call.inline and queue.idle and _errstate_now(_probes.logs) is None:
             tensor = _new(Tensor)  # `Tensor(value, spec)` is 0.1 us slower
             try:
                 tensor._source = quiet().run(call.quick, first, second)
@@ -110,12 +111,15 @@ def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -
     if ready and call.inline and queue.idle:
         errstate = _errstate_now(None)
         if errstate is None or errstate is lenient_errstates[0]:
+            start = _probes.logs and _probes.clock()
             try:
                 value = quiet().run(call.quick, *sources)
             except Exception:
                 pass  # it fails again as a node, and then takes the way of every late error
             else:
                 queue.inline += 1
+                if start:
+                    _probes.ran_on_caller(call, queue, start)
                 spec = call.output
                 if spec.parts:
                     return tuple(map(Tensor, value, spec.parts))  # type: ignore[return-value]

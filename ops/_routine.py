@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 from numpy import ndarray
 
+from .. import _probes
 from .._ambient import Ambient, ambient, defaults, enter, leave, quiet, strict_errstate
 from .._call import PART, Call
 from .._node import LOCK, resolve
@@ -118,9 +119,12 @@ class Routine:
         if not current.interceptors:  # only a tape needs what is written
             specs = specs[: self._count]
         if ready and lenient and call.inline and queue.idle:
+            start = _probes.logs and _probes.clock()
             values = _run_now(call, sources, variables, versions)
             if values is not None:
                 queue.inline += 1
+                if start:
+                    _probes.ran_on_caller(call, queue, start)
                 return list(map(Tensor, values, specs)), sources
         node = new_node(current, call, sources)
         parts = Parts(node, len(specs), variables)

@@ -1,12 +1,11 @@
 """What a traced tensor has instead of a value, and the errors for using it as if it had one."""
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from .._ambient import ambient
-from .._node import OUR_PACKAGES
+from .._node import user_frame
 from .._status import Origin
 
 if TYPE_CHECKING:
@@ -52,9 +51,7 @@ class Symbol:
 
 def user_line() -> Origin:
     """The innermost line on the stack that is not eagerly's."""
-    frame = sys._getframe(1)
-    while frame.f_globals.get("__package__") in OUR_PACKAGES and (outer := frame.f_back):
-        frame = outer
+    frame = user_frame()
     return Origin(frame.f_code.co_filename, frame.f_lineno)
 
 

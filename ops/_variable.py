@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import ops
+from .. import _probes, ops
 from .._ambient import ambient, defaults, quiet, strict_errstate
 from .._clients import current_client
 from .._failures import deliver
@@ -178,6 +178,7 @@ class Variable(Tensor):
         queue = current.queue or defaults.queue
         call, sources, ready = prepare(op, (Tensor(latest, self._spec), *operands), attrs)
         if ready and call.inline and queue.idle and strict_errstate() is None:
+            start = _probes.logs and _probes.clock()
             try:
                 write._source = quiet().run(call.run, *sources)
             except Exception:
@@ -187,6 +188,8 @@ class Variable(Tensor):
                     if self._source is latest:  # or else another write came first, so queue this
                         self._source = write._source
                         queue.inline += 1
+                        if start:
+                            _probes.ran_on_caller(call, queue, start)
                         return write
         node = new_node(current, call, sources)
         sources[0] = latest = None  # queueing fills it in, and a hold would prevent overwriting
