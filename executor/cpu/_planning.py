@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import groupby
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -45,7 +45,7 @@ class Step:
 @attrs.frozen
 class Plan:
     program: Program  # with no composites
-    blank: Sequence[Array | None]  # its slots, up to the constants that composites bring
+    blank: Sequence[Any]  # its slots, up to the constants that composites bring
     sources: tuple[int, ...]  # for each instruction, the original one that it comes from
     steps: Sequence[Step]
     covered: int  # how many of the original instructions the tables stand for
