@@ -255,13 +255,14 @@ class Graph(Subgraph):
         return None if op is GUARD else apply(op, *operands, **settings)
 
     def apply(self, *operands: Tensor) -> list[Tensor]:
-        """Dispatch every step, on a tensor for each of `fed`. It writes to no variable."""
+        """Dispatch every step, on a tensor for each of `fed`. It gives what `bind`'s body does."""
         given = iter(operands)
         inputs = [constant(x.source) if x.is_constant else next(given) for x in self.inputs]
         values: list[Any] = [None] * len(self.steps) + inputs[::-1]
         for at in range(len(self.steps)):
             values[at] = self.apply_step(at, values)
-        return [values[slot]._snapshot() for slot in self.outputs]
+        results = (*self.outputs, *(effect.value for effect in self.effects))
+        return [values[slot]._snapshot() for slot in results]
 
     # Looking
 
