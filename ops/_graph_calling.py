@@ -11,6 +11,7 @@ from .._encoding import with_subgraphs
 from .._steps import Step
 from ._control import COND, WHILE_LOOP
 from ._conversion import asarray
+from ._device import Unplaced, brought_to, scopes
 from ._graph import Effect, Graph
 from ._graph_ops import GUARD
 from ._relaxing import RelaxedTracer
@@ -29,8 +30,7 @@ def as_argument(value: Any, wanted: TensorSpec, owner: str, name: str) -> Tensor
     if type(value) is Tensor:
         value._current()
         if not value._spec.known and not value._is_traced():
-            value.result()
-            value._current()
+            value._known_spec()
     if not wanted.admits(value._spec):
         kind = ValueError if value.dtype == wanted.dtype else TypeError
         raise kind(f"{owner} takes {wanted} as {name}, not {value._spec}")
@@ -68,6 +68,11 @@ class Caller:
         for name, tensor in zip(names, tensors, strict=True):
             if name in self._written and not isinstance(tensor, Variable):
                 raise TypeError(f"{self._name} writes to {name}, so that must be a variable")
+        for scope in scopes():  # the steps follow their operands there
+            tensors = [
+                x if isinstance(x, Variable) else brought_to(scope.device, self._routine.op, [x])[0]
+                for x in tensors
+            ]
         return self._routine(tensors)
 
 
@@ -86,7 +91,7 @@ class Retrace:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with self._tracer.recording():
+        with Unplaced(), self._tracer.recording():  # the steps say where they run
             yield
 
     def steps(self, rule: Callable[..., Any] | None = None) -> Iterator[int]:

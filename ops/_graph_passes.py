@@ -13,7 +13,7 @@ import numpy as np
 
 from .._call import Call
 from .._op import Kind
-from .._spec import Array, spec_like
+from .._spec import Array, placed, spec_like
 from .._steps import Formula, Step, find
 from ._graph import Graph, Input
 from ._graph_editing import Editor
@@ -122,7 +122,8 @@ def simplify(graph: Graph) -> Graph:
                 if value is None:
                     seen[key] = editor.add_step(step, graph.labels.get(at))
                 else:
-                    seen[key] = editor.add_input(Input(spec_like(value), value))
+                    spec = placed(spec_like(value), call.output.device)
+                    seen[key] = editor.add_input(Input(spec, value))
                     budget -= value.nbytes
             editor.moved[at] = seen[key]
         editor.finish_step()

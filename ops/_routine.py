@@ -43,7 +43,15 @@ def detached(graph: Graph) -> Graph:
 
 def body_of(graph: Graph, *specs: Spec) -> Body:
     """The bound graph, which names the line of an op that fails."""
-    return attrs.evolve(graph.bind(specs), origins=[step.origin for step in graph.steps])
+    body, places = graph.bind(specs), {slot: at for at, slot in enumerate(graph.fed)}
+    for effect, slot in zip(graph.effects, body.program.outputs[len(graph.outputs) :], strict=True):
+        home, made = specs[places[effect.target]].device, body.program.spec(slot).device
+        if home is not made and not (home.is_host and made.is_host):
+            raise ValueError(
+                f"{graph.name} would write a value on {made} to {graph.name_of(effect.target)}, "
+                f"which is on {home}; trace it with its arguments on their devices"
+            )
+    return attrs.evolve(body, origins=[step.origin for step in graph.steps])
 
 
 CALL = Op("call", Kind.COMPOSITE, rule=lambda *specs, graph: body_of(graph, *specs))

@@ -453,3 +453,35 @@ def test_branches_and_loops(x, device, wrap, scoped):
         check(wrap(branch)(-x), 0.0, device)
         check(wrap(loop)(x), DATA * 8, device)
         check(eg.grad(wrap(branch))(x), 2 * DATA, device)
+
+
+def test_what_a_traced_function_makes_is_on_the_device_of_its_scope(device):
+    with eg.device(device):
+        check(eg.function(lambda: eg.arange(3.0) + eg.ones(3))(), [1.0, 2.0, 3.0], device)
+
+
+@pytest.mark.parametrize("scoped", [False, True])
+def test_one_trace_serves_many_sizes(device, scoped):
+    traced = []
+
+    def centre(a):
+        traced.append(None)
+        return eg.reshape(a - eg.sum(a, axis=0) / a.shape[0], (-1,)) + eg.zeros_like(a[0, 0])
+
+    relaxed = eg.function(centre, relax_shapes=True)
+    for rows in (DATA, DATA[:2]):
+        with eg.device(device) if scoped else eg.placement_policy("silent"):
+            result = relaxed(eg.asarray(rows, device="cpu:0" if scoped else device))
+        check(result, (rows - rows.mean(axis=0)).ravel(), device)
+    assert len(traced) == 1
+
+
+def test_a_saved_graph_runs_where_its_arguments_or_the_scope_are(x, device, tmp_path):
+    w = eg.asarray(DATA.T, device=device)
+    eg.function(lambda a: eg.tanh(a @ w)).trace(x).save(tmp_path / "graph")
+    graph = eg.Graph.load(tmp_path / "graph")
+    check(graph(x), np.tanh(DATA @ DATA.T), device)
+    host = eg.asarray(DATA)
+    check(graph(host), np.tanh(DATA @ DATA.T), host.device)
+    with eg.device(device):
+        check(graph(host), np.tanh(DATA @ DATA.T), device)

@@ -274,3 +274,26 @@ def test_sync_drain_and_close_wait_for_work_in_the_background(logger):
         trio.run(executor.drain)
     eg.sync()
     assert len(served) >= 2 and set(served) == {"mine"}
+
+
+def test_a_graph_cannot_move_a_variable_by_writing_to_it(logger):
+    total = eg.Variable([0.0, 0.0])
+    graph = eg.function(lambda x: total.assign_add(x) and None).trace(eg.ones(2))
+    with pytest.raises(ValueError, match=rf"write a value on {logger} to .*, which is on cpu:0"):
+        graph(eg.ones(2, device=logger))
+    assert total.tolist() == [0, 0]
+
+
+def test_a_graph_that_names_a_device_cannot_be_saved(logger, tmp_path):
+    graph = eg.function(lambda x: x.to_device(logger)).trace(eg.ones(2))
+    with pytest.raises(ValueError, match="'to_device' cannot be stored"):
+        graph.save(tmp_path / "graph")
+
+
+def test_passes_see_a_function_that_spans_devices_once_and_whole(logger):
+    seen = []
+    traced = eg.function(lambda x: eg.sin(eg.exp(x.to_device(logger)).to_device("cpu:1")))
+    with eg.register_pass(lambda graph: seen.append([step.op.name for step in graph.steps])):
+        for _ in range(2):
+            traced(eg.ones(2)).numpy()
+    assert seen == [["to_device", "exp", "to_device", "sin"]]
