@@ -5,7 +5,7 @@ must lay it out as its `Spec` says.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -55,11 +55,27 @@ class Spec:
         axes = (axis for axis, length in enumerate(self.shape) if length > 1)
         return tuple(sorted(axes, key=lambda axis: -abs(self.strides[axis])))
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """The bytes that the elements cover, relative to the first."""
+        return span(zip(self.shape, self.strides, strict=True), self.dtype.itemsize)
+
     def __repr__(self) -> str:
         if self.parts:
             return repr(self.parts)
         lengths = ", ".join(str(n) if type(n) is int and n >= 0 else "?" for n in self.shape)
         return f"{self.dtype}[{lengths}]" + ("" if self.device is CPU else f" on {self.device}")
+
+
+def span(axes: Iterable[tuple[int, int]], itemsize: int) -> tuple[int, int]:
+    """The bytes covered by axes given as (length, stride), relative to the first element."""
+    low, high = 0, itemsize
+    for length, stride in axes:
+        if stride < 0:
+            low += (length - 1) * stride
+        else:
+            high += (length - 1) * stride
+    return low, high
 
 
 def dense_strides(shape: Shape, itemsize: int, order: Sequence[int]) -> Shape:

@@ -16,6 +16,7 @@ from .._matmul import split_product
 from .._op import Kind
 from .._program import Program
 from .._spec import DType, Shape, Spec, broadcast_strides
+from .._stages import Lowered
 from . import _layout as at
 from ._coverage import fold_shape
 from ._loops import Loop, convert, numpy_loop, outside_range_of, own_loop, select
@@ -33,12 +34,6 @@ _MAX_KEPT = 8  # roughly, how many gathered operands stay in scratch memory for 
 # These, like Numba's loops, are several times faster if every operand moves in unit steps.
 _SLOW_WITH_SCALARS = (np.maximum, np.minimum)
 _BOOL = np.dtype(bool)
-
-
-@attrs.frozen
-class Lowered:
-    stages: Sequence[Stage]
-    temporary_bytes: int = 0
 
 
 @lru_cache(maxsize=1024)

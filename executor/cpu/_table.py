@@ -12,7 +12,8 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from .._spec import Shape, Spec
+from .._spec import Shape, Spec, span
+from .._stages import Binding
 from . import _layout as at
 from ._loops import Loop
 
@@ -148,7 +149,7 @@ class Stage:
                 if port.source >= 0:
                     start += row * port.row_stride + column * port.column_stride
                     spans += zip(grid.outer, port.outer_strides, strict=False)
-                low, high = _span(spans, port.itemsize)
+                low, high = span(spans, port.itemsize)
                 low, high = low + start, high + start
                 if port.source >= 0:
                     before = self.reach.get(port.source, (low, high))
@@ -204,21 +205,6 @@ def _encode(instruction: Instruction, ports: dict[Port, int]) -> list[int]:
     return words
 
 
-def _span(axes: Sequence[tuple[int, int]], itemsize: int) -> tuple[int, int]:
-    """The bytes covered by axes given as (length, stride), relative to the first element."""
-    low, high = 0, itemsize
-    for length, stride in axes:
-        if stride < 0:
-            low += (length - 1) * stride
-        else:
-            high += (length - 1) * stride
-    return low, high
-
-
-Binding = tuple[int, int]
-"""A buffer's index and a byte offset into it."""
-
-
 class Table:
     """Stages in order, each bound to places in buffers. The first `inputs` are only read."""
 
@@ -231,9 +217,7 @@ class Table:
             _require(spec.size > 0, "empty buffer")
             words += [spec.dtype.itemsize, ord(spec.dtype.kind), index >= inputs, spec.ndim]
             words += spec.shape + spec.strides
-            extents.append(
-                _span([*zip(spec.shape, spec.strides, strict=True)], spec.dtype.itemsize)
-            )
+            extents.append(span([*zip(spec.shape, spec.strides, strict=True)], spec.dtype.itemsize))
         words[at.BINDINGS_AT] = len(words)
         firsts = []
         for stage, bindings in steps:
