@@ -27,6 +27,7 @@ from ._parallel import *  # noqa: F403
 from ._products import *  # noqa: F403
 from ._reductions import *  # noqa: F403
 from ._searching import *  # noqa: F403
+from ._service import *  # noqa: F403
 from ._shapes import *  # noqa: F403
 from ._sorting import *  # noqa: F403
 from ._tensor_spec import *  # noqa: F403

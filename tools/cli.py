@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 import eagerly as eg
 
-from . import demo, run
+from . import demo, run, serve, status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="eagerly", description=eg.__doc__)
     parser.add_argument("--version", action="version", version=f"eagerly {eg.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    demo.configure(commands.add_parser("demo", help=demo.__doc__, description=demo.__doc__))
-    run.configure(commands.add_parser("run", help=run.__doc__, description=run.__doc__))
+    for module in demo, run, serve, status:
+        name, text = module.__name__.rpartition(".")[2], module.__doc__
+        module.configure(commands.add_parser(name, help=text, description=text))
     options = parser.parse_args(argv)
-    status: int = options.run(options)
-    return status
+    code: int = options.run(options)
+    return code

@@ -37,6 +37,7 @@ DEVICES = {
     "cpu1": lambda request: "cpu:1",
     "logging": lambda request: new_logger(),
     "parallel": lambda request: eg.ParallelDevice(["cpu:0", "cpu:1"]),
+    "worker": lambda request: request.getfixturevalue("server").connect(),
     "nested": pair_of(pair_of(lambda request: new_logger())),
 }
 

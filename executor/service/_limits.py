@@ -1,0 +1,38 @@
+"""What a worker allows its clients."""
+
+import os
+from typing import Any
+
+import attrs
+
+MAX_HEADER = 4 << 20
+"""Bytes in a message besides its array."""
+
+MAX_PROGRAMS, MAX_PROGRAM_STEPS = 256, 1 << 16
+"""What a worker remembers for each client."""
+
+MAX_VARIABLES = 4096
+
+
+def _most_of_memory() -> int:
+    if not hasattr(os, "sysconf"):
+        return 16 << 30
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 3 // 4
+
+
+def _limit(default: Any, text: str) -> Any:
+    return attrs.field(default=default, validator=attrs.validators.gt(0), metadata={"help": text})
+
+
+@attrs.frozen(kw_only=True)
+class WorkerLimits:
+    """A worker's limits. Each is also an option of `eagerly serve`."""
+
+    message_bytes: int = _limit(1 << 30, "the largest array that a client may send")
+    client_bytes: int = _limit(4 << 30, "memory for one client's tensors and running batches")
+    total_bytes: int = _limit(attrs.Factory(_most_of_memory), "the same for all clients together")
+    connections: int = _limit(256, "clients at once")
+    requests: int = _limit(32, "requests of one client at once; its others wait")
+    handshake_seconds: float = _limit(5.0, "time for TLS and the token")
+    keep_alive_seconds: float = _limit(60.0, "silence after which a client is dropped")
+    drain_seconds: float = _limit(30.0, "time for clients to finish after SIGTERM")

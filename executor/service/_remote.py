@@ -1,0 +1,216 @@
+"""The device that stands for a worker. It knows no transport. Runners call it, several at once."""
+
+import abc
+import itertools
+import os
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import lru_cache
+from queue import Empty, SimpleQueue
+from typing import Any, Self
+
+from .._ambient import strict_errstate
+from .._device import Device, enlist
+from .._program import Program
+from .._residents import Resident
+from .._spec import Array, DType, Shape
+from . import _messages as m
+from ._errors import rebuild
+from ._limits import MAX_PROGRAMS
+from ._messages import Answer
+from ._scripts import script_of
+
+_INLINE_BYTES = 256  # smaller arrays cost less to send each time than to store and free
+_FREE_AFTER_SECONDS = 0.02
+_MAX_FREES = 1 << 16  # in one message
+_numbers = itertools.count()
+
+
+class Link(abc.ABC):
+    """A transport's end of one session on a worker."""
+
+    label: str  # names the worker in errors
+    failure: str | None = None  # why it can carry no more, if so
+
+    @abc.abstractmethod
+    def send(self, request: m.AnyRequest, payload: Any = None) -> Future[Answer]:
+        """Start a request. If the worker is lost, the future has a `ConnectionError`.
+
+        By the time that it is done, the link must not hold on to `payload`.
+        """
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """End the session, and set `failure`."""
+
+    def export(self, request: m.Get, target: "Link") -> Any:
+        """A reference to the payload of the reply, which `target.send` takes as a payload.
+
+        None if values can only get there by way of this process.
+        """
+        return None
+
+
+class Remote:
+    """A buffer: the id of a value on the worker. Dropping it frees the value."""
+
+    __slots__ = ("_device", "dtype", "operand", "shape")
+
+    def __init__(self, device: "RemoteDevice", key: int, shape: Shape, dtype: DType) -> None:
+        self._device, self.operand, self.shape, self.dtype = device, key, shape, dtype
+
+    def __del__(self) -> None:
+        self._device._drop(self.operand)
+
+
+class Small:
+    """A buffer that stays here, and rides along with each request that needs it."""
+
+    __slots__ = ("operand", "shape")
+
+    def __init__(self, array: Array) -> None:
+        self.shape = array.shape
+        self.operand = m.Inline(_name_of(array.dtype), array.shape, array.tobytes())
+
+
+@lru_cache(maxsize=32)
+def _name_of(dtype: DType) -> str:
+    return dtype.name  # which takes microseconds
+
+
+class RemoteDevice(Device):
+    """One session on a worker. Once that is lost, so is the device: connect again for a new one."""
+
+    def __init__(self, link: Link) -> None:
+        self.link, self.name = link, f"worker:{next(_numbers)}@{link.label}"
+        self._pid = os.getpid()
+        self._sent: set[int] = set()  # the programs that the worker probably remembers
+        # Ids stay here until the worker has answered, so that no request can overtake a free.
+        self._dropped: set[int] = set()
+        self._alarm: SimpleQueue[None] = SimpleQueue()  # safe to use from `__del__`
+        enlist(self)
+        threading.Thread(target=self._free_when_idle, name="eagerly frees", daemon=True).start()
+
+    def copy_in(self, array: Array, /) -> Remote | Small:
+        if array.nbytes <= _INLINE_BYTES:
+            self._check_usable()
+            return Small(array)
+        request = m.Put(_name_of(array.dtype), array.shape)
+        return self.make(request, [array.dtype], m.payload_of(array))[0]
+
+    def copy_out(self, buffer: Remote | Small, /) -> Array:
+        if isinstance(buffer, Small):
+            self._check_usable()
+            return m.array_of(buffer.operand.data, buffer.operand.dtype, buffer.shape)
+        payload = self._exchange(m.Get(buffer.operand))[1]
+        return m.array_of(b"" if payload is None else payload, _name_of(buffer.dtype), buffer.shape)
+
+    def copy_from(self, value: Resident, /) -> Remote | Small:
+        source, buffer = value.spec.device, value.buffer
+        if isinstance(source, RemoteDevice) and isinstance(buffer, Remote):
+            source._check_usable()
+            reference = source.link.export(m.Get(buffer.operand), self.link)
+            if reference is not None:
+                request = m.Put(_name_of(buffer.dtype), buffer.shape)
+                return self.make(request, [buffer.dtype], reference)[0]
+        return self.copy_in(value.to_host(keep=False))
+
+    def run(self, program: Program, inputs: Sequence[Any], /) -> list[Any]:
+        key, script = script_of(program)
+        operands = [buffer.operand for buffer in inputs]
+        request = m.Run(key, operands, None if key in self._sent else script, strict_errstate())  # type: ignore[arg-type]
+        reply = self.ask(request)
+        if isinstance(reply, m.Forgotten):
+            request.script = script
+            reply = self.ask(request)
+        if len(self._sent) >= 4 * MAX_PROGRAMS:
+            self._sent.clear()
+        self._sent.add(key)
+        specs = list(map(program.spec, program.outputs))
+        dtypes = [part.dtype for spec in specs for part in spec.parts or (spec,)]
+        made = iter(self._buffers(reply, dtypes))
+        return [tuple([next(made) for _ in x.parts]) if x.parts else next(made) for x in specs]
+
+    def ask(self, request: m.AnyRequest) -> Any:
+        """Wait for the reply to a request, and raise what the worker raised."""
+        return self._exchange(request)[0]
+
+    def make(
+        self, request: m.AnyRequest, dtypes: Sequence[DType], payload: Any = None
+    ) -> list[Remote]:
+        """`ask`, for a request that makes values of these dtypes."""
+        return self._buffers(self._exchange(request, payload)[0], dtypes)
+
+    def _buffers(self, reply: m.Done, dtypes: Sequence[DType]) -> list[Remote]:
+        made = zip(reply.values, reply.shapes, dtypes, strict=True)
+        return [Remote(self, *each) for each in made]
+
+    def _exchange(self, request: m.AnyRequest, payload: Any = None) -> tuple[Any, m.Payload]:
+        self._check_usable()
+        request.free = free = list(itertools.islice(self._dropped.copy(), _MAX_FREES))
+        future = self.link.send(request, payload)
+        del payload
+        try:
+            reply, data = future.result()
+        except BaseException:  # after Ctrl-C, nobody takes what it makes
+            future.add_done_callback(self._discard)
+            del future  # its exception would hold this frame, and so itself
+            raise
+        self._dropped.difference_update(free)
+        if isinstance(reply, m.Failed):
+            raise rebuild(reply, f"the worker at {self.link.label}")
+        return reply, data
+
+    def _discard(self, future: Future[Answer]) -> None:
+        if future.exception() is None and isinstance(reply := future.result()[0], m.Done):
+            for key in reply.values:
+                self._drop(key)
+
+    def _check_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise ConnectionError(
+                f"the connection to the worker at {self.link.label} belongs to the parent process; "
+                "connect again after fork"
+            )
+        if self.link.failure is not None:
+            raise unavailable(self.link)
+
+    def _drop(self, key: int) -> None:
+        if self.link.failure is None:
+            self._dropped.add(key)
+            if self._alarm.empty():
+                self._alarm.put(None)
+
+    def _free_when_idle(self) -> None:
+        while self.link.failure is None:
+            with suppress(Empty, ConnectionError):
+                self._alarm.get(timeout=10)  # it ends soon after the link does
+                before = self._dropped.copy()
+                time.sleep(_FREE_AFTER_SECONDS)
+                while not before.isdisjoint(self._dropped.copy()):  # no request took them along
+                    self.ask(m.Free())
+                if self._dropped and self._alarm.empty():
+                    self._alarm.put(None)
+        self._dropped.clear()
+
+    def close(self) -> None:
+        """Free all that this client has on the worker. Ops that are still pending there fail."""
+        if os.getpid() == self._pid:
+            self.link.close()
+            self._alarm.put(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def unavailable(link: Link) -> ConnectionError:
+    return ConnectionError(
+        f"the worker at {link.label} is unavailable: {link.failure}. "
+        "Its tensors are lost; connect again for a new device"
+    )

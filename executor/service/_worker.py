@@ -1,0 +1,316 @@
+"""The worker: requests in, replies out. It knows no transport, and starts no thread.
+
+A transport opens a `Session` for each client, and calls it from as many threads as it likes.
+"""
+
+import itertools
+import os
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Any, Protocol
+
+import numpy as np
+
+from .. import cpu
+from .._ambient import quiet
+from .._checks import check_size
+from .._encoding import decode_dtype
+from .._program import Body
+from .._spec import Array, Spec, spec_like, spec_of
+from . import _messages as m
+from ._errors import describe
+from ._ledger import Charge, Held, Ledger, peak_bytes
+from ._limits import MAX_PROGRAM_STEPS, MAX_PROGRAMS, WorkerLimits
+from ._messages import Answer
+from ._scripts import Recipe, arrays_in
+from ._variables import Variables
+
+_QUICK_NS = 1e6  # shorter work takes no turn, and is not worth a thread
+_QUICK_INPUTS = 4096
+_MIN_TURNS = 4
+
+
+class Offer(Protocol):
+    """A graph that any client may call. Its arguments and results are in C order."""
+
+    def describe(self) -> m.Described: ...
+    def bind(self, specs: Sequence[Spec]) -> tuple[Body, list[Spec]]: ...
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]: ...
+
+
+class Worker:
+    def __init__(
+        self, limits: WorkerLimits | None = None, graphs: Mapping[str, Offer] | None = None
+    ) -> None:
+        self.limits, self.graphs = limits or WorkerLimits(), dict(graphs or {})
+        self.ledger = Ledger("the worker", self.limits.total_bytes)
+        shared = Ledger("the shared variables", self.limits.client_bytes, self.ledger)
+        self.variables = Variables(shared)
+        self.sessions: dict[int, Session] = {}
+        self.draining = False
+        self.lock = threading.Lock()  # guards `counts`, here and in sessions, and their recipes
+        self.counts: Counter[str] = Counter()
+        self._numbers, self._started = itertools.count(1), time.monotonic()
+        self._version = version("eagerly")
+
+    def open(self, name: str = "") -> "Session":
+        session = Session(self, next(self._numbers), name)
+        self.sessions[session.number] = session
+        return session
+
+    def count(self, what: str, change: int = 1, session: "Session | None" = None) -> None:
+        with self.lock:
+            self.counts[what] += change
+            if session is not None:
+                session.counts[what] += change
+
+    def report(self) -> m.Report:
+        return m.Report(
+            "draining" if self.draining else "serving",
+            self._version,
+            os.getpid(),
+            time.monotonic() - self._started,
+            self.ledger.used,
+            self.counts["requests"],
+            self.counts["failures"],
+            self.counts["refusals"],
+            [session.report() for session in self.sessions.copy().values()],
+            sorted(self.variables.values.copy()),
+            sorted(self.graphs),
+            self.limits,
+        )
+
+
+class _NotQuickError(Exception):
+    pass
+
+
+class Session:
+    """One client's values and programs, which no other can name."""
+
+    def __init__(self, worker: Worker, number: int, name: str) -> None:
+        self._worker, self.number, self.name = worker, number, name
+        self._ledger = Ledger("this client", worker.limits.client_bytes, worker.ledger)
+        self._values: dict[int, Held] = {}
+        self._recipes: OrderedDict[int, Recipe] = OrderedDict()
+        self._ids, self._started, self._closed = itertools.count(1), time.monotonic(), False
+        # The system shares the cores among threads, so each client gets equally many.
+        self._turns = threading.Semaphore(max(cpu.num_threads(), _MIN_TURNS))
+        self.counts: Counter[str] = Counter()
+
+    def admit(self, request: m.AnyRequest, nbytes: int) -> Charge | m.Failed:
+        """Find room for a payload before it is received. The room lasts until it is dropped."""
+        self._free(request)
+        try:
+            return self._ledger.reserve(nbytes)
+        except MemoryError as error:
+            self._worker.count("requests", 1, self)
+            return self._failed(error)
+
+    def handle(self, request: m.AnyRequest, payload: m.Payload = None) -> Answer:
+        """Carry out a request. It may block, and never raises. It keeps the payload uncopied."""
+        answer = self._answer(request, payload, patient=True)
+        assert answer is not None
+        return answer
+
+    def handle_nowait(self, request: m.AnyRequest, payload: m.Payload = None) -> Answer | None:
+        """`handle`, or None, with nothing done, if that might take long."""
+        return self._answer(request, payload, patient=False)
+
+    def close(self) -> None:
+        """Free everything. Batches that have not started never will."""
+        self._closed = True
+        self._worker.sessions.pop(self.number, None)
+        self._values.clear()
+        with self._worker.lock:
+            self._recipes.clear()
+        cpu.release_memory()
+
+    def report(self) -> m.ClientReport:
+        counts = [self.counts[what] for what in ("running", "waiting", "requests")]
+        seconds, nbytes = time.monotonic() - self._started, self._ledger.used
+        return m.ClientReport(self.number, self.name, seconds, len(self._values), nbytes, *counts)
+
+    def _answer(self, request: m.AnyRequest, payload: m.Payload, patient: bool) -> Answer | None:
+        self._free(request)
+        try:
+            answer = quiet().run(self._dispatch, request, payload, patient)
+        except _NotQuickError:
+            return None
+        except BaseException as error:  # an operator's op may raise anything
+            answer = self._failed(error), None
+        self._worker.count("requests", 1, self)
+        return answer
+
+    def _failed(self, error: BaseException) -> m.Failed:
+        self._worker.count("failures")
+        return describe(error)
+
+    def _free(self, request: m.AnyRequest) -> None:
+        for key in request.free:
+            self._values.pop(key, None)
+
+    def _dispatch(self, request: m.AnyRequest, payload: m.Payload, patient: bool) -> Answer:
+        match request:
+            case m.Run():
+                return self._run(request, patient), None
+            case m.Get():
+                return self._get(request, patient)
+            case m.Put():
+                return self._put(request, payload), None
+            case m.Free():
+                return m.Done(), None
+            case _ if not patient:
+                raise _NotQuickError
+            case m.UseVariable():
+                return self._use_variable(request), None
+            case m.DescribeGraph():
+                return self._describe_graph(request), None
+            case m.CallGraph():
+                return self._call_graph(request), None
+
+    def _operand(self, operand: m.Operand) -> Held:
+        if isinstance(operand, m.Inline):
+            array = m.array_of(operand.data, operand.dtype, operand.shape)
+            return Held(array, self._checked(spec_like(array)))
+        held = self._values.get(operand)
+        if held is None:
+            raise KeyError(f"this client has no value {operand}")
+        return held
+
+    def _checked(self, spec: Spec) -> Spec:
+        if not spec.size or spec.nbytes > self._ledger.limit:
+            try:
+                check_size(spec, self._ledger.limit)
+            except ValueError as error:
+                raise MemoryError(str(error)) from None
+        return spec
+
+    def _keep(self, arrays: Sequence[Array]) -> m.Done:
+        made = {next(self._ids): self._ledger.hold(array) for array in arrays}
+        self._values.update(made)
+        if self._closed:
+            self._values.clear()
+        return m.Done(list(made), [array.shape for array in arrays])
+
+    def _put(self, request: m.Put, payload: m.Payload) -> m.Done:
+        array = m.array_of(b"" if payload is None else payload, request.dtype, request.shape)
+        _room = self._ledger.reserve(self._checked(spec_like(array)).nbytes or 1)
+        return self._keep([array])
+
+    def _get(self, request: m.Get, patient: bool) -> Answer:
+        array, spec, charge = self._operand(request.value)
+        if not spec.contiguous:
+            if not patient and spec.nbytes > _QUICK_NS / 4:
+                raise _NotQuickError
+            charge = self._ledger.reserve(spec.nbytes)
+        payload = m.payload_of(array).view(_Counted)
+        payload.charge = charge
+        return m.Done(shapes=[spec.shape]), payload
+
+    def _run(self, request: m.Run, patient: bool) -> m.Reply:
+        if not patient and (request.script is not None or len(request.inputs) > _QUICK_INPUTS):
+            raise _NotQuickError
+        recipe = self._recipe(request)
+        if recipe is None:
+            return m.Forgotten()
+        inputs = list(map(self._operand, request.inputs))
+        arrays, specs = [x.array for x in inputs], tuple([x.spec for x in inputs])
+        bound = recipe.bind(specs) if patient else recipe.bound_already(specs)
+        if bound is None or not (patient or bound.cost < _QUICK_NS):
+            raise _NotQuickError
+        with self._turn(bound.cost) as threads:
+            if bound.program is None or request.errstate:
+                errstate: Any = request.errstate or {}
+                with np.errstate(**errstate):
+                    return self._keep(arrays_in(recipe.run_stepwise(arrays, self._ledger)))
+            _room = self._ledger.reserve(bound.nbytes)
+            return self._keep(arrays_in(cpu.run(bound.program, arrays, threads)[0]))
+
+    def _recipe(self, request: m.Run) -> Recipe | None:
+        recipes, key = self._recipes, request.program
+        new = None if request.script is None else Recipe(request.script, self._ledger.limit)
+        with self._worker.lock:
+            if new is not None:
+                recipes[key] = new
+            if key not in recipes:
+                return None
+            recipes.move_to_end(key)
+            if new is not None:
+                steps = sum(recipe.size for recipe in recipes.values())
+                while len(recipes) > MAX_PROGRAMS or (steps > MAX_PROGRAM_STEPS and recipes):
+                    steps -= recipes.popitem(last=False)[1].size
+            return new or recipes[key]
+
+    @contextmanager
+    def _turn(self, cost: float) -> Iterator[int]:
+        """Wait until this client may compute. Gives the number of threads to use."""
+        if cost < _QUICK_NS:
+            yield max(cpu.num_threads() - self._worker.counts["running"], 1)
+            return
+        count = self._worker.count
+        count("waiting", 1, self)
+        with self._turns:
+            count("waiting", -1, self)
+            if self._closed:
+                raise ConnectionError("the client has gone")
+            threads = max(cpu.num_threads() - self._worker.counts["running"], 1)
+            count("running", 1, self)
+            try:
+                yield threads
+            finally:
+                count("running", -1, self)
+
+    def _use_variable(self, request: m.UseVariable) -> m.Reply:
+        variables, name = self._worker.variables, request.name
+        operand = None if request.operand is None else self._operand(request.operand)
+        if request.action == "open":
+            return m.Described(_plain([variables.open(name, operand)]))
+        if request.action == "delete":
+            variables.delete(name)
+            return m.Done()
+        # First, so that no write both happens and fails.
+        _room = self._ledger.reserve(variables.read(name).spec.nbytes or 1)
+        if request.action == "read":
+            return self._keep([variables.read(name).array])
+        if operand is None:
+            raise TypeError(f"{request.action} needs an operand")
+        return self._keep([variables.write(name, request.action, operand).array])
+
+    def _offer(self, name: str) -> Offer:
+        graphs = self._worker.graphs
+        if name not in graphs:
+            raise KeyError(f"the worker has no graph {name!r}; it has {sorted(graphs)}")
+        return graphs[name]
+
+    def _describe_graph(self, request: m.DescribeGraph) -> m.Described:
+        offer = self._offer(request.name)
+        if request.inputs is None:
+            return offer.describe()
+        specs = [self._checked(spec_of(shape, decode_dtype(x))) for x, shape in request.inputs]
+        return m.Described(_plain(offer.bind(specs)[1]))
+
+    def _call_graph(self, request: m.CallGraph) -> m.Done:
+        offer, inputs = self._offer(request.name), list(map(self._operand, request.inputs))
+        body, results = offer.bind([spec_of(x.spec.shape, x.spec.dtype) for x in inputs])
+        copies = [spec for spec in (*results, *(x.spec for x in inputs)) if not spec.contiguous]
+        with self._turn(np.inf):
+            _room = self._ledger.reserve(peak_bytes(body.program) + sum(x.nbytes for x in copies))
+            return self._keep(offer([np.asarray(x.array, order="C") for x in inputs]))
+
+
+class _Counted(np.ndarray[Any, np.dtype[np.uint8]]):
+    """A payload that counts against its client for as long as it waits to be sent."""
+
+    charge: Charge | None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.view(np.ndarray).__reduce_ex__(protocol)
+
+
+def _plain(specs: Sequence[Spec]) -> list[tuple[str, tuple[int, ...]]]:
+    return [(spec.dtype.name, spec.shape) for spec in specs]

@@ -1,0 +1,169 @@
+"""A worker as clients see it: a device, and the variables and graphs that it shares by name."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from .._ambient import ambient
+from .._encoding import decode_dtype
+from .._handle import Handle
+from .._op import Kind, Op
+from .._parts import Parts
+from .._residents import Resident, transfer
+from .._spec import UNKNOWN, Array, DType, Shape, Spec, placed, spec_of
+from .._submitting import submit
+from ..service import _messages as m
+from ..service._remote import RemoteDevice
+from ._conversion import asarray
+from ._device import brought_to
+from ._dispatch import Operand, apply_several, new_node, prepare
+from ._graph_calling import as_argument
+from ._symbols import current_tracer
+from ._tensor import Tensor
+from ._tensor_spec import TensorSpec
+from ._variable import Write
+
+
+class WorkerDevice(RemoteDevice):
+    """What `connect` gives. Leaving `with` closes it, and does not wait for pending ops."""
+
+    def variable(self, name: str, initial: Operand | None = None, /) -> "SharedVariable":
+        """The variable that all clients know as `name`. It waits for the worker's answer.
+
+        `initial` makes it if there is none yet, and otherwise must have its shape and dtype.
+        """
+        buffer = None if initial is None else self.copy_in(np.array(asarray(initial), order="C"))
+        reply = self.ask(m.UseVariable(name, "open", None if buffer is None else buffer.operand))
+        return SharedVariable(self, name, *_specs(self, reply))
+
+    def graph(self, name: str, /) -> "SharedGraph":
+        """The graph that the worker serves as `name`. It waits for the worker's answer."""
+        return SharedGraph(self, name, self.ask(m.DescribeGraph(name)))
+
+
+def _specs(device: RemoteDevice, reply: m.Described) -> list[Spec]:
+    return [placed(spec_of(shape, decode_dtype(dtype)), device) for dtype, shape in reply.results]
+
+
+def _remote_op(
+    device: RemoteDevice,
+    name: str,
+    request: Callable[[list[m.Operand]], m.AnyRequest],
+) -> Op:
+    """An op that is one request."""
+
+    def run(*values: Any, results: tuple[Spec, ...]) -> tuple[Resident, ...]:
+        buffers = [transfer(value, device, keep=True).buffer for value in values]
+        made = device.make(request([x.operand for x in buffers]), [x.dtype for x in results])
+        for buffer, spec in zip(made, results, strict=True):
+            if spec.known and buffer.shape != spec.shape:
+                raise ValueError(f"{name} gave shape {buffer.shape}, not {spec.shape}")
+        return tuple(map(Resident.of, made, results))
+
+    return Op(name, Kind.OPAQUE, _declared, run, user_code=True, crosses=True)
+
+
+def _declared(*operands: Spec, results: tuple[Spec, ...]) -> list[Spec]:
+    return list(results)
+
+
+def _submit(
+    op: Op, operands: Sequence[Tensor], results: Sequence[Spec], is_effect: bool
+) -> Sequence[Tensor]:
+    if current_tracer() is not None:
+        raise TypeError(f"{op.name} is shared with other clients, so it cannot be traced")
+    if not is_effect:
+        return apply_several(op, *operands, results=tuple(results))
+    call, sources, _ = prepare(op, operands, {"results": tuple(results)})
+    node = new_node(ambient.get(), call, sources)
+    node.is_effect, parts = True, Parts(node, len(results))
+    submit(node)
+    return list(map(Tensor, parts.results, results))
+
+
+class SharedVariable:
+    """A value on a worker that outlives its clients. Reads and writes are nodes of an executor.
+
+    Each write is one step, and is skipped after a failure as a `Variable`'s is.
+    """
+
+    def __init__(self, device: RemoteDevice, name: str, spec: Spec) -> None:
+        self.device, self.name, self.shape, self.dtype = device, name, spec.shape, spec.dtype
+        self._spec = spec
+        self._ops = {
+            action: _remote_op(device, f"{action} of {name!r}", partial(_request, name, action))
+            for action in ("read", "assign", "add", "subtract")
+        }
+
+    def read(self) -> Tensor:
+        """Its value, on the worker, after this executor's earlier nodes."""
+        return _submit(self._ops["read"], [], [self._spec], is_effect=False)[0]
+
+    def assign(self, value: Operand, /) -> Handle[Array]:
+        """Replace the value by one of the same shape, or by a scalar. Gives the write's handle."""
+        return self._write("assign", value)
+
+    def assign_add(self, delta: Operand, /) -> Handle[Array]:
+        """Add to the value, in one step that no other client's write comes between."""
+        return self._write("add", delta)
+
+    def assign_sub(self, delta: Operand, /) -> Handle[Array]:
+        """Subtract from the value, in one step that no other client's write comes between."""
+        return self._write("subtract", delta)
+
+    def delete(self) -> None:
+        """Remove it from the worker, now and for every client."""
+        self.device.ask(m.UseVariable(self.name, "delete"))
+
+    def _write(self, action: str, value: Operand) -> Write:
+        op, write = self._ops[action], Write()
+        shape = self.shape if np.shape(value) else ()
+        tensor = as_argument(value, TensorSpec(shape, self.dtype), op.name, "its operand")
+        operands = brought_to(self.device, op, [asarray(tensor)])
+        write._source = _submit(op, operands, [self._spec], is_effect=True)[0]._source
+        return write
+
+    def __repr__(self) -> str:
+        return f"<shared variable {self.name!r} of {self._spec}>"
+
+
+def _request(name: str, action: Any, operands: list[m.Operand]) -> m.UseVariable:
+    return m.UseVariable(name, action, *operands)
+
+
+class SharedGraph:
+    """A graph on a worker, which is called as a `Graph` is. It has no gradient.
+
+    The first call with each set of shapes waits for the worker to say those of the results.
+    """
+
+    def __init__(self, device: RemoteDevice, name: str, described: m.Described) -> None:
+        self.device, self.name, self._described = device, name, described
+        self.arguments = {
+            key: TensorSpec([None if n == UNKNOWN else n for n in shape], decode_dtype(dtype))
+            for key, dtype, shape in described.arguments
+        }
+        self._op = _remote_op(device, f"graph {name!r}", partial(m.CallGraph, name))
+        self._results = lru_cache(maxsize=1024)(self._ask_results)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        names = list(self.arguments)
+        if len(args) > len(names) or set(names[len(args) :]) != set(kwargs):
+            raise TypeError(f"{self._op.name} takes the arguments {names}")
+        given = dict(zip(names, args, strict=False), **kwargs)
+        tensors = [as_argument(given[x], self.arguments[x], self._op.name, x) for x in names]
+        results = self._results(tuple([(x.dtype, x.shape) for x in tensors]))
+        operands = brought_to(self.device, self._op, list(map(asarray, tensors)))
+        outputs = _submit(self._op, operands, results, self._described.writes)
+        if self._described.names:
+            return dict(zip(self._described.names, outputs, strict=True))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _ask_results(self, inputs: tuple[tuple[DType, Shape], ...]) -> list[Spec]:
+        request = m.DescribeGraph(self.name, [(dtype.name, shape) for dtype, shape in inputs])
+        return _specs(self.device, self.device.ask(request))
+
+    def __repr__(self) -> str:
+        return f"<shared graph {self.name!r} on {self.device}>"

@@ -1,0 +1,7 @@
+"""`python -m eagerly.tools` is the `eagerly` command."""
+
+import sys
+
+from .cli import main
+
+sys.exit(main())
