@@ -22,18 +22,18 @@ class Client:
         life: Any = self._life()
         if life is None:
             return True
-        if isinstance(life, _Life):
+        if isinstance(life, Life):
             return False
         return bool(life.done() if hasattr(life, "done") else life.coro.cr_frame is None)
 
 
-class _Life:
-    """Held only by a thread's local storage, which Python clears when the thread ends."""
+class Life:
+    """Held only by what a client stands for, such as a thread's storage, which ends with it."""
 
 
 class _ThreadState(threading.local):
     client: Client | None = None
-    life: _Life | None = None
+    life: Life | None = None
 
 
 this_thread = _ThreadState()
@@ -60,7 +60,7 @@ def current_client() -> Client:
         return client
     client = this_thread.client
     if client is None:
-        this_thread.life = _Life()
+        this_thread.life = Life()
         client = this_thread.client = Client(this_thread.life)
     return client
 

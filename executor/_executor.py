@@ -1,19 +1,21 @@
 """`Executor` and `Scope`: the public face of a queue."""
 
+import concurrent.futures
 import itertools
 import math
 import operator
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, overload
 
 import attrs
 
-from . import _ambient, _cancelling, _failures
+from . import _ambient, _cancelling, _failures, _mapping
 from ._clients import Client, current_client
 from ._device import serving
 from ._functions import aside, submit_function
+from ._futures import Pool
 from ._handle import Handle, wait_for
 from ._node import LOCK, Event, Node, now
 from ._queue import ALL_SYNCHRONOUS, Queue, Ticket, Work
@@ -110,6 +112,26 @@ class Executor:
         function runs on the caller's event loop if there is one, else on eagerly's own trio run.
         """
         return submit_function(self._queue, function, args, kwargs)
+
+    def map(
+        self, function: Callable[..., Any], /, *iterables: Iterable[Any], ahead: int | None = None
+    ) -> Generator[Any, None, None]:
+        """The built-in `map`, with each call submitted here before its result is asked for.
+
+        A failure is raised in its turn. That, or abandoning the iterator, cancels the rest.
+
+        Args:
+            ahead: how many calls may be submitted and not yet yielded. By default it is
+                `in_flight_limit`, or 1,024 where there is none.
+        """
+        if not (callable(function) and iterables):
+            raise TypeError("map needs a function and at least one iterable")
+        ahead = _positive("ahead", ahead) or self._queue.limit or _failures.DEFAULT_GRACE
+        return _mapping.results(self._queue, function, zip(*iterables, strict=False), ahead)
+
+    def as_pool(self) -> concurrent.futures.Executor:
+        """This executor as a `concurrent.futures.Executor`, whose calls fail independently."""
+        return Pool(self._queue)
 
     def scope(self, *, reserve: int | None = None, block: bool = True) -> "Scope":
         """Make this executor current for a block, without waiting at its end.

@@ -108,6 +108,11 @@ def _snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, 
     return *fixed, tuple(inputs), sum(sizes)
 
 
+def name_of(function: Callable[..., Any]) -> str:
+    function = function.func if type(function) is partial else function
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
 class Job:
     """A plain function, which the queue's runner calls."""
 
@@ -122,8 +127,7 @@ class Job:
     @property
     def name(self) -> str:
         if self.label is None:
-            function = self.function.func if type(self.function) is partial else self.function
-            self.label = getattr(function, "__name__", type(function).__name__)
+            self.label = name_of(self.function)
         return self.label
 
     @property

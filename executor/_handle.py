@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from ._cancelling import cancel
 from ._clients import current_client, delegate
@@ -14,6 +14,9 @@ from ._residents import Resident, transfer
 from ._runner import call_back
 from ._status import OK, Code, Status
 from ._waiting import block, deadline_of, suspend
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 
@@ -110,6 +113,15 @@ class Handle(Generic[T]):
                     source.callbacks.append(partial(callback, self))
                     return
         call_back(partial(callback, self))
+
+    def as_future(self) -> "Future[T]":
+        """A `concurrent.futures.Future` of the present value. Cancelling it cancels the node.
+
+        Taking its exception delivers the failure to the client that calls this.
+        """
+        from ._futures import HandleFuture  # which makes handles
+
+        return HandleFuture(self)
 
     def _state(self) -> str:
         if not self.done():
