@@ -17,6 +17,9 @@ from ._executor import drain as drain
 from ._executor import sync as sync
 from ._explaining import dump as dump
 from ._handle import Handle as Handle
+from ._profile import Profile as Profile
+from ._profile import Span as Span
+from ._profile import profile as profile
 from ._status import AbortedError as AbortedError
 from ._status import CancelledError as CancelledError
 from ._status import ClosedError as ClosedError

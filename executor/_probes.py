@@ -6,9 +6,9 @@ what they do. Each hook is called only if `logs` or `following` says that someon
 
 import itertools
 import threading
-from time import perf_counter_ns as clock
+import time
 from types import CodeType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import attrs
 
@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from ._call import Call
     from ._queue import Queue
     from ._spec import Spec
+
+Outcome: TypeAlias = Literal["ok", "failed", "skipped", "cancelled", "pending"]
+Wait: TypeAlias = Literal["blocked", "awaiting"]
+
+clock = time.perf_counter_ns
 
 
 @attrs.define(eq=False)
@@ -49,8 +54,8 @@ class Record:
     seq: int = 0  # 0 unless it was queued
     after: tuple[int, ...] = ()  # the seqs that it waited for, on executors other than its own
     batch: Batch | None = None
-    outcome: str = "ok"
-    wait: str | None = None  # for a wait, "blocked" or "awaiting"
+    outcome: Outcome = "ok"
+    wait: Wait | None = None
 
 
 @attrs.define(eq=False)
@@ -152,7 +157,7 @@ def settled(node: Node) -> None:
         del following[node.seq]
 
 
-def waiting(event: Event, how: str) -> Record:
+def waiting(event: Event, how: Wait) -> Record:
     """The record of a wait that starts now. The waiter sets its end."""
     record = _here(event.goal, event.queue, clock())
     record.wait = how
