@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._spec import DType
+from ._lengths import present
 from ._tensor import Tensor
 
 __all__ = [
@@ -94,7 +95,8 @@ def can_cast(from_: Tensor | DTypeLike, to: DTypeLike, /) -> builtins.bool:
 
 def result_type(*arrays_and_dtypes: Tensor | DTypeLike | complex) -> DType:
     """The dtype that these promote to. A Python scalar counts for its kind, not its width."""
-    return np.result_type(*[x.dtype if isinstance(x, Tensor) else x for x in arrays_and_dtypes])
+    kinds = [x.dtype if isinstance(x, Tensor) else present(x) for x in arrays_and_dtypes]
+    return np.result_type(*kinds)
 
 
 def isdtype(dtype: DTypeLike, kind: DTypeKind) -> builtins.bool:
