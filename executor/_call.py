@@ -133,7 +133,9 @@ def _bind_late(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any]
         output = _infer(op, inputs, dict(settings))
         return Call(op, dict(settings), inputs, output, run, PYTHON_CALL_NS, True, False)
     model = bind(op, tuple(map(assume_ones, inputs)), settings)
-    output = forget_lengths(model.output)
+    like = 0 if op.overwrite is not None else op.shaped_like
+    is_known = like is not None and inputs[like].known
+    output = model.output if is_known else forget_lengths(model.output)
     return Call(op, dict(settings), inputs, output, run, math.inf, False, False, away=model.away)
 
 

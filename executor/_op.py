@@ -57,6 +57,7 @@ class Op:
         exact: the result is correctly rounded, so NumPy's choice of loop cannot change it.
         overwrite: like `reference`, but writes into its first operand, which nothing else can see.
             It must write nothing if it raises, and do no harm if repeated. `cost` is for this form.
+        shaped_like: the operand whose shape the result has, even if the others' depend on data.
         user_code: it may block or use eagerly, so it only ever runs on a worker thread.
         crosses: it takes values between devices. Its rule gives specs with their devices, also for
             unknown lengths, and its reference gets and gives values wherever they are.
@@ -75,6 +76,7 @@ class Op:
     can_fail: Callable[..., bool] | None = None
     exact: bool = False
     overwrite: Callable[..., Any] | None = None
+    shaped_like: int | None = None
     user_code: bool = False
     crosses: bool = False
     example: Callable[..., Any] | None = None

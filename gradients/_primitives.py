@@ -143,7 +143,7 @@ def _plain_fit(g: Array, like: Array) -> Any:
     return g.sum(tuple(at for at, n in enumerate(shape) if n == 1)).reshape(like.shape)
 
 
-@composite("fit", reference=_plain_fit, example=_two_arrays)
+@composite("fit", shaped_like=1, reference=_plain_fit, example=_two_arrays)
 def FIT(g: Tensor, like: Tensor) -> Tensor:
     """For lengths that depend on data: a composite is traced only once they are known."""
     return apply(PACK, _fit_known(g, like.shape, like.dtype))

@@ -190,6 +190,18 @@ def test_assigning_to_a_tensor_of_the_callers_is_refused(target):
     assert captured.tolist() == [0, 0, 0]
 
 
+def test_an_update_through_a_mask_keeps_its_shape(wrap):
+    @wrap
+    def shift(x):
+        x = x.copy()
+        x[x > 0] -= 1
+        x[1:] = x[:-1] * eg.asarray([1, 10])
+        return x, eg.grad(lambda y: eg.sum((y * y)[y > 0]))(x)[1:].reshape(2, 1)
+
+    x, gradient = shift(eg.asarray([3.0, 2.0, -1.0]))
+    assert (x.tolist(), gradient.tolist()) == ([2, 2, 10], [[4], [20]])
+
+
 def test_another_variable_is_used_without_another_trace():
     traced, runs = counted(lambda v: (v.assign_add(1), v))
     for v in eg.Variable(1), eg.Variable(5):
