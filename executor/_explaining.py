@@ -80,11 +80,12 @@ def _name(event: Event) -> str:
 
 def _position(node: Node) -> str:
     """Where a running function has got to, or the device that an op is on."""
-    if node.job is None:
+    job = node.job  # which its runner clears without LOCK
+    if job is None:
         return f" on {node.call.site}" if node.call and node.call.site else ""
     for top in sys._current_frames().values():
         for frame, _ in walk_stack(top):
-            if frame.f_code is node.job._call.__code__ and frame.f_locals.get("node") is node:
+            if frame.f_code is job._call.__code__ and frame.f_locals.get("node") is node:
                 line = user_frame(top)
                 return f" (now in {line.f_code.co_name}, {line.f_code.co_filename}:{line.f_lineno})"
     return ""
