@@ -1,10 +1,10 @@
 """The engine's unsafe part: compiled code that walks a table without the GIL.
 
 Everything here takes raw addresses. `_table` proves that a table stays inside buffers of given
-layouts, and `_bind` checks each array against those layouts before anything is touched. Numba's
-cache watches only this file, so its text must change whenever `_layout` does.
+layouts, and `_bind` checks each array against those layouts before anything is touched.
 """
 
+import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ _SPINS = 20_000  # about 10 us
 _IDLE_MICROSECONDS = 1_000_000
 _BITES = 32  # in how many a thread takes its share of a stage
 
+_LAYOUT = zlib.crc32(repr([item for item in vars(at).items() if item[0].isupper()]).encode())
 _WORD = ir.IntType(64)
 _INT = numba.int64
 
@@ -82,7 +83,13 @@ _call0, _call1, _call3, _call4, _call5 = (_operation(n + 1, _call_address) for n
 def _compiled(arity: int, compiler: Any = numba.njit, **options: Any) -> Callable[[Any], Any]:
     signature = _INT(*[_INT] * arity)
     options |= {"nogil": True, "error_model": "numpy"}
-    return partial(compile_cached, partial(compiler, signature, **options))
+
+    def compile_now(function: Any) -> Any:
+        # Numba's cache watches only this file. Its key has the name, so the layout goes in there.
+        function.__qualname__ += f"_{_LAYOUT:x}"
+        return compile_cached(partial(compiler, signature, **options), function)
+
+    return compile_now
 
 
 def _word_at(builder: Any, record: Any, index: Any) -> Any:
