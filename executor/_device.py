@@ -28,6 +28,7 @@ class Device(abc.ABC):
     is_host = False  # its buffers are NumPy arrays, and the engine runs its ops
     in_background = False  # its work outlasts its calls, so `sync`, `drain` and `close` `finish` it
     precedence = 2  # an op runs on the device of the first operand for which this is highest
+    min_kept_bytes = 0  # smaller host operands are cheaper to copy in for each use than to keep
 
     @abc.abstractmethod
     def copy_in(self, array: "Array", /) -> Any:

@@ -57,7 +57,13 @@ def place(local: "Call", inputs: tuple[Spec, ...], bind: Callable[..., "Call"]) 
 def run_on(device: Device, program: Program, inputs: Sequence[Any]) -> list[Any]:
     """Run calls that all have `device` as their site, after copying in what is elsewhere."""
     local, constants, outputs = _localized(program)
-    buffers = [transfer(value, device, keep=True).buffer for value in (*inputs, *constants)]
+    small = device.min_kept_bytes
+    buffers = [
+        device.copy_in(value)
+        if type(value) is np.ndarray and value.nbytes < small and value.flags.c_contiguous
+        else transfer(value, device, keep=True).buffer
+        for value in (*inputs, *constants)
+    ]
     note_use(device)
     made = dict(zip(local.outputs, device.run(local, buffers), strict=True))
     results = [tuple(map(made.get, at)) if type(at) is tuple else made[at] for at in outputs]
