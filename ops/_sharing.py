@@ -15,7 +15,7 @@ from .._residents import Resident, transfer
 from .._spec import UNKNOWN, Array, DType, Shape, Spec, placed, spec_of
 from .._submitting import submit
 from ..service import _messages as m
-from ..service._remote import RemoteDevice
+from ..service._remote import RemoteDevice, operand_of
 from ._conversion import asarray
 from ._device import brought_to
 from ._dispatch import Operand, apply_several, new_node, prepare
@@ -35,7 +35,9 @@ class WorkerDevice(RemoteDevice):
         `initial` makes it if there is none yet, and otherwise must have its shape and dtype.
         """
         buffer = None if initial is None else self.copy_in(np.array(asarray(initial), order="C"))
-        reply = self.ask(m.UseVariable(name, "open", None if buffer is None else buffer.operand))
+        reply = self.ask(
+            m.UseVariable(name, "open", None if buffer is None else operand_of(buffer))
+        )
         return SharedVariable(self, name, *_specs(self, reply))
 
     def graph(self, name: str, /) -> "SharedGraph":
@@ -56,7 +58,7 @@ def _remote_op(
 
     def run(*values: Any, results: tuple[Spec, ...]) -> tuple[Resident, ...]:
         buffers = [transfer(value, device, keep=True).buffer for value in values]
-        made = device.make(request([x.operand for x in buffers]), [x.dtype for x in results])
+        made = device.make(request(list(map(operand_of, buffers))), [x.dtype for x in results])
         for buffer, spec in zip(made, results, strict=True):
             if spec.known and buffer.shape != spec.shape:
                 raise ValueError(f"{name} gave shape {buffer.shape}, not {spec.shape}")

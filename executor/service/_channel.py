@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 import trio
 
-from .._spec import Array
+from .._spec import Array, spec_of
+from ..cpu import allocate
 from ._limits import MAX_HEADER
 from ._messages import Message, Payload
 
@@ -89,7 +90,9 @@ class Channel:
                 return Frame(number, await self._take(length), nbytes)
 
     async def payload(self, nbytes: int) -> Array:
-        array = np.empty(nbytes, np.uint8)
+        array = allocate(
+            spec_of((nbytes,), np.dtype(np.uint8))
+        )  # new pages cost more than the copy
         view = array.data
         while view:
             if self._buffer or isinstance(self._stream, trio.SSLStream):

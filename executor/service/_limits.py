@@ -8,6 +8,9 @@ import attrs
 MAX_HEADER = 4 << 20
 """Bytes in a message besides its array."""
 
+MAX_INLINE = 256
+"""Bytes in an array that costs less to send with each use than to store and free."""
+
 MAX_PROGRAMS, MAX_PROGRAM_STEPS = 256, 1 << 16
 """What a worker remembers for each client."""
 

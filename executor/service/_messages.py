@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, field
 from .._checks import MAX_AXES
 from .._encoding import decode_dtype
 from .._spec import Array, DType, Shape
-from ._limits import WorkerLimits
+from ._limits import MAX_INLINE, WorkerLimits
 
 VERSION = 1
 
@@ -26,12 +26,12 @@ class Message(Struct, tag=True, omit_defaults=True, forbid_unknown_fields=True):
     pass
 
 
-class Inline(Struct, array_like=True, gc=False):
+class Inline(Struct, array_like=True, frozen=True, gc=False):
     """A small array that is part of each message that uses it."""
 
     dtype: Name
     shape: Lengths
-    data: bytes
+    data: Annotated[bytes, Meta(max_length=MAX_INLINE)]
 
 
 Operand: TypeAlias = int | Inline
@@ -96,6 +96,7 @@ class Done(Message):
 
     values: list[int] = field(default_factory=list)
     shapes: list[tuple[int, ...]] = field(default_factory=list)
+    last: bytes | None = None  # the last value, if it is small, since that is often read next
 
 
 class Described(Message):

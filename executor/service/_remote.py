@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import lru_cache
 from queue import Empty, SimpleQueue
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from .._ambient import strict_errstate
 from .._device import Device, enlist
@@ -19,11 +19,10 @@ from .._residents import Resident
 from .._spec import Array, DType, Shape
 from . import _messages as m
 from ._errors import rebuild
-from ._limits import MAX_PROGRAMS
+from ._limits import MAX_INLINE, MAX_PROGRAMS
 from ._messages import Answer
 from ._scripts import script_of
 
-_INLINE_BYTES = 256  # smaller arrays cost less to send each time than to store and free
 _FREE_AFTER_SECONDS = 0.02
 _MAX_FREES = 1 << 16  # in one message
 _numbers = itertools.count()
@@ -57,23 +56,22 @@ class Link(abc.ABC):
 class Remote:
     """A buffer: the id of a value on the worker. Dropping it frees the value."""
 
-    __slots__ = ("_device", "dtype", "operand", "shape")
+    __slots__ = ("_device", "data", "dtype", "key", "shape")
 
     def __init__(self, device: "RemoteDevice", key: int, shape: Shape, dtype: DType) -> None:
-        self._device, self.operand, self.shape, self.dtype = device, key, shape, dtype
+        self._device, self.key, self.shape, self.dtype = device, key, shape, dtype
+        self.data: bytes | None = None  # if the worker sent it unasked
 
     def __del__(self) -> None:
-        self._device._drop(self.operand)
+        self._device._drop(self.key)
 
 
-class Small:
-    """A buffer that stays here, and rides along with each request that needs it."""
+Buffer: TypeAlias = Remote | m.Inline
+"""A small array from the host stays here, and rides along with each request that needs it."""
 
-    __slots__ = ("operand", "shape")
 
-    def __init__(self, array: Array) -> None:
-        self.shape = array.shape
-        self.operand = m.Inline(_name_of(array.dtype), array.shape, array.tobytes())
+def operand_of(buffer: Buffer) -> m.Operand:
+    return buffer.key if isinstance(buffer, Remote) else buffer
 
 
 @lru_cache(maxsize=32)
@@ -83,6 +81,8 @@ def _name_of(dtype: DType) -> str:
 
 class RemoteDevice(Device):
     """One session on a worker. Once that is lost, so is the device: connect again for a new one."""
+
+    min_kept_bytes = MAX_INLINE + 1
 
     def __init__(self, link: Link) -> None:
         self.link, self.name = link, f"worker:{next(_numbers)}@{link.label}"
@@ -94,25 +94,26 @@ class RemoteDevice(Device):
         enlist(self)
         threading.Thread(target=self._free_when_idle, name="eagerly frees", daemon=True).start()
 
-    def copy_in(self, array: Array, /) -> Remote | Small:
-        if array.nbytes <= _INLINE_BYTES:
-            self._check_usable()
-            return Small(array)
+    def copy_in(self, array: Array, /) -> Buffer:
+        if array.nbytes <= MAX_INLINE:
+            if self.link.failure is not None:
+                raise unavailable(self.link)
+            return m.Inline(_name_of(array.dtype), array.shape, array.tobytes())
         request = m.Put(_name_of(array.dtype), array.shape)
         return self.make(request, [array.dtype], m.payload_of(array))[0]
 
-    def copy_out(self, buffer: Remote | Small, /) -> Array:
-        if isinstance(buffer, Small):
-            self._check_usable()
-            return m.array_of(buffer.operand.data, buffer.operand.dtype, buffer.shape)
-        payload = self._exchange(m.Get(buffer.operand))[1]
+    def copy_out(self, buffer: Buffer, /) -> Array:
+        self._check_usable()
+        if isinstance(buffer, m.Inline):
+            return m.array_of(buffer.data, buffer.dtype, buffer.shape)
+        payload = buffer.data or self._exchange(m.Get(buffer.key))[1]
         return m.array_of(b"" if payload is None else payload, _name_of(buffer.dtype), buffer.shape)
 
-    def copy_from(self, value: Resident, /) -> Remote | Small:
+    def copy_from(self, value: Resident, /) -> Buffer:
         source, buffer = value.spec.device, value.buffer
         if isinstance(source, RemoteDevice) and isinstance(buffer, Remote):
             source._check_usable()
-            reference = source.link.export(m.Get(buffer.operand), self.link)
+            reference = source.link.export(m.Get(buffer.key), self.link)
             if reference is not None:
                 request = m.Put(_name_of(buffer.dtype), buffer.shape)
                 return self.make(request, [buffer.dtype], reference)[0]
@@ -120,7 +121,7 @@ class RemoteDevice(Device):
 
     def run(self, program: Program, inputs: Sequence[Any], /) -> list[Any]:
         key, script = script_of(program)
-        operands = [buffer.operand for buffer in inputs]
+        operands = list(map(operand_of, inputs))
         request = m.Run(key, operands, None if key in self._sent else script, strict_errstate())  # type: ignore[arg-type]
         reply = self.ask(request)
         if isinstance(reply, m.Forgotten):
@@ -146,7 +147,10 @@ class RemoteDevice(Device):
 
     def _buffers(self, reply: m.Done, dtypes: Sequence[DType]) -> list[Remote]:
         made = zip(reply.values, reply.shapes, dtypes, strict=True)
-        return [Remote(self, *each) for each in made]
+        buffers = [Remote(self, *each) for each in made]
+        if buffers:
+            buffers[-1].data = reply.last
+        return buffers
 
     def _exchange(self, request: m.AnyRequest, payload: Any = None) -> tuple[Any, m.Payload]:
         self._check_usable()

@@ -14,6 +14,7 @@ import attrs
 import msgspec
 import trio
 
+from .. import cpu
 from . import _messages as m
 from ._addresses import Address
 from ._channel import BrokenError, Channel, ProtocolError, first_cause
@@ -25,6 +26,7 @@ logger = logging.getLogger("eagerly.service")
 _MAX_HELLO = 4096
 _MIN_BEAT_SECONDS = 0.02
 _GOODBYE_SECONDS = 1.0
+_SPARE_SECONDS = 5.0
 _IDLE_SECONDS = 1.0  # while draining, a client that asks nothing for this long has finished
 
 
@@ -54,6 +56,7 @@ class Server:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with _listening(address) as (listeners, bound), trio.open_nursery() as nursery:
                 await nursery.start(trio.serve_listeners, self.serve_stream, listeners)
+                nursery.start_soon(self._release_when_idle)
                 logger.info("listening on %s", bound)
                 on_ready(str(bound))
                 await anext(signals)
@@ -61,6 +64,14 @@ class Server:
                 await anext(signals)
                 nursery.cancel_scope.cancel()
         logger.info("stopped")
+
+    async def _release_when_idle(self) -> None:
+        """Give the engine's spare buffers back to the system."""
+        while True:
+            before = self._worker.counts["requests"]
+            await trio.sleep(_SPARE_SECONDS)
+            if self._worker.counts["requests"] == before:
+                cpu.release_memory()
 
     async def _drain(self, everything: trio.CancelScope) -> None:
         logger.info("draining %d clients", len(self._conversations))

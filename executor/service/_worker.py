@@ -10,6 +10,7 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from importlib.metadata import version
 from typing import Any, Protocol
 
@@ -24,7 +25,7 @@ from .._spec import Array, Spec, spec_like, spec_of
 from . import _messages as m
 from ._errors import describe
 from ._ledger import Charge, Held, Ledger, peak_bytes
-from ._limits import MAX_PROGRAM_STEPS, MAX_PROGRAMS, WorkerLimits
+from ._limits import MAX_INLINE, MAX_PROGRAM_STEPS, MAX_PROGRAMS, WorkerLimits
 from ._messages import Answer
 from ._scripts import Recipe, arrays_in
 from ._variables import Variables
@@ -175,8 +176,10 @@ class Session:
 
     def _operand(self, operand: m.Operand) -> Held:
         if isinstance(operand, m.Inline):
-            array = m.array_of(operand.data, operand.dtype, operand.shape)
-            return Held(array, self._checked(spec_like(array)))
+            inline = _unpacked(operand)
+            if not operand.data:
+                self._checked(inline.spec)
+            return inline
         held = self._values.get(operand)
         if held is None:
             raise KeyError(f"this client has no value {operand}")
@@ -195,7 +198,8 @@ class Session:
         self._values.update(made)
         if self._closed:
             self._values.clear()
-        return m.Done(list(made), [array.shape for array in arrays])
+        last = arrays[-1].tobytes() if arrays and arrays[-1].nbytes <= MAX_INLINE else None
+        return m.Done(list(made), [array.shape for array in arrays], last)
 
     def _put(self, request: m.Put, payload: m.Payload) -> m.Done:
         array = m.array_of(b"" if payload is None else payload, request.dtype, request.shape)
@@ -310,6 +314,13 @@ class _Counted(np.ndarray[Any, np.dtype[np.uint8]]):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.view(np.ndarray).__reduce_ex__(protocol)
+
+
+@lru_cache(maxsize=4096)
+def _unpacked(inline: m.Inline) -> Held:
+    """The same scalars come again and again. The array is read-only."""
+    array = m.array_of(inline.data, inline.dtype, inline.shape)
+    return Held(array, spec_like(array))
 
 
 def _plain(specs: Sequence[Spec]) -> list[tuple[str, tuple[int, ...]]]:

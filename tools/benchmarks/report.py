@@ -29,6 +29,7 @@ ROWS = {
     "traced-chain": "tracing:chain",
     "first-call": "tracing:first_call",
     "traced-streams": "tracing:streams",
+    "service": "service:service",
     "start": "executors:start",
     "memory": "scaling:memory",
     "flatness": "scaling:flatness",

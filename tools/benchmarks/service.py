@@ -1,0 +1,128 @@
+"""A worker in another process, on loopback: pipelined small ops, and a large round trip."""
+
+import multiprocessing
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+import eagerly as eg
+
+from .harness import OURS, Case, Settings, Target
+from .libraries import uniform
+
+RAY, SOCKET = "Ray actor", "raw socket"
+
+
+def _mixed(xp: Any, x: Any, b: Any, step: int) -> Any:
+    if step % 2:
+        return x @ b if step % 4 == 1 else x - b
+    return x * 0.5 if step % 4 else xp.tanh(x)
+
+
+# Each is one op, given the running value, a tensor and the number of the step.
+STEPS: dict[str, Callable[[Any, Any, Any, int], Any]] = {
+    "x + b": lambda xp, x, b, step: x + b,
+    "x + step": lambda xp, x, b, step: x + float(step % 100),
+    "tanh, @, * and - in turn": _mixed,
+}
+
+
+@contextmanager
+def _worker() -> Iterator[eg.Device]:
+    token = secrets.token_urlsafe()
+    command = [sys.executable, "-m", "eagerly.tools", "serve", "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(
+        [*command, "--log-level", "warning"],
+        env={**os.environ, "EAGERLY_TOKEN": token},
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            assert process.stdout is not None
+            with eg.connect(process.stdout.readline().strip(), token=token) as device:
+                yield device
+        finally:
+            process.terminate()
+
+
+def _fill(connection: socket.socket, view: memoryview) -> bool:
+    """Receive into all of `view`. False if the peer has closed."""
+    while view:
+        if not (count := connection.recv_into(view, len(view), socket.MSG_WAITALL)):
+            return False
+        view = view[count:]
+    return True
+
+
+def _echo(parent: Connection) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        parent.send(listener.getsockname())
+        with listener.accept()[0] as connection:
+            length = bytearray(8)
+            while _fill(connection, memoryview(length)):
+                array = np.empty(int.from_bytes(length), np.uint8)
+                _fill(connection, array.data)
+                connection.sendall(array.data)
+
+
+@contextmanager
+def _raw_socket() -> Iterator[Callable[[Any], Any]]:
+    """Sends an array's bytes to another process, which sends them back. Nothing is copied."""
+    context = multiprocessing.get_context("spawn")
+    here, there = context.Pipe()
+    process = context.Process(target=_echo, args=(there,), daemon=True)
+    process.start()
+
+    def round_trip(array: Any) -> Any:
+        connection.sendall(array.nbytes.to_bytes(8))
+        connection.sendall(array.data)
+        result = np.empty_like(array)
+        _fill(connection, result.data.cast("B"))
+        return result
+
+    with here, there, socket.create_connection(here.recv()) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        yield round_trip
+    process.join()
+
+
+def chain(name: str, steps: int, xp: Any, x: Any, b: Any) -> Any:
+    apply = STEPS[name]
+    for step in range(steps):
+        x = apply(xp, x, b, step)
+    return np.asarray(x)
+
+
+def _small_ops(worker: eg.Device, name: str, steps: int) -> Case:
+    x, b = uniform(2, (4, 4))
+    there = [eg.asarray(each, device=worker) + 0 for each in (x, b)]
+    contenders = {OURS: partial(chain, name, steps, eg, *there)}
+    expected = partial(chain, name, steps, np, x, b)
+    title = f"{steps:,} pipelined ops on 16 elements: {name}"
+    return Case(title, contenders, [Target([RAY], 10)], expected, per=steps)
+
+
+def _round_trip(worker: eg.Device, raw: Callable[[Any], Any], count: int) -> Case:
+    (array,) = uniform(1, (count,))
+    tensor = eg.asarray(array)
+    contenders = {OURS: lambda: tensor.to_device(worker).numpy(), SOCKET: partial(raw, array)}
+    title = f"{array.nbytes / 2**20:g} MB there and back"
+    return Case(title, contenders, [Target([SOCKET], 0.5)], lambda: array)
+
+
+def service(settings: Settings) -> Iterator[Case]:
+    with _worker() as worker:
+        for name in STEPS:
+            yield _small_ops(worker, name, settings.size(5000))
+        with _raw_socket() as raw:
+            for megabytes in 64, 200:
+                yield _round_trip(worker, raw, settings.size(megabytes << 18))
