@@ -83,17 +83,25 @@ class HandleFuture(_Watched[T]):
             deliver(self._failure, self._client)
 
 
-class _PoolFuture(_Watched[T]):
-    """It alone has its function's exception, so it logs one that nobody takes."""
+class _Unseen:
+    """Logs an exception when it is dropped. On every future, a `__del__` could swallow a Ctrl-C."""
 
-    _unseen: BaseException | None = None
-
-    def _taken(self) -> None:
-        self._unseen = None
+    def __init__(self, error: BaseException) -> None:
+        self.error: BaseException | None = error
 
     def __del__(self) -> None:
-        if self._unseen is not None:
-            logger.error("a future failed and nobody saw it", exc_info=self._unseen)
+        if self.error is not None:
+            logger.error("a future failed and nobody saw it", exc_info=self.error)
+
+
+class _PoolFuture(_Watched[T]):
+    """It alone has its function's exception, so one that nobody takes is logged."""
+
+    _unseen: _Unseen | None = None
+
+    def _taken(self) -> None:
+        if (unseen := self._unseen) is not None:
+            unseen.error = self._unseen = None
 
 
 class _Task:
@@ -111,7 +119,7 @@ class _Task:
         except BaseException as error:
             # Ctrl-C, on a synchronous executor, is for the caller.
             interrupted = isinstance(error, KeyboardInterrupt) and _on_main_thread()
-            self.future._unseen = None if interrupted else error
+            self.future._unseen = None if interrupted else _Unseen(error)
             self.future.set_exception(error)
             if interrupted:
                 raise
