@@ -75,7 +75,7 @@ def _facts(bar: Bar) -> dict[str, Any]:
         "thread": span.thread,
         "device": span.device,
         "operands": span.operands,
-        "outcome": span.outcome,
+        "outcome": not span.is_wait and span.outcome,
         "time": span.batch_size > 1 and "an estimated share of its batch's",
     }
     return {name: value for name, value in facts.items() if value}

@@ -62,7 +62,7 @@ async def run(
 
 
 def tone(hertz: int) -> NDArray[np.float64]:
-    return np.sin(2 * np.pi * hertz / RATE * np.arange(RATE))
+    return np.sin(np.linspace(0, 2 * np.pi * hertz, RATE, endpoint=False))
 
 
 async def main() -> None:
