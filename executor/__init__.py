@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from . import _lifecycle
+from . import _device, _lifecycle, cuda
 from ._completion import as_completed as as_completed
 from ._completion import wait as wait
 from ._completion import wait_async as wait_async
@@ -41,4 +41,5 @@ __version__ = "0.1.0"
 for _name in ("fft", "linalg", "nn", "random"):
     _sys.modules[f"{__name__}.{_name}"] = globals()[_name]
 
+_device.families["cuda"] = cuda.open_device
 _lifecycle.install()

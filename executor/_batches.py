@@ -33,7 +33,7 @@ def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
     batch, cost = [head], head.call.cost
     if not head.call.batchable or head.errstate is not None or head.seq <= queue.singly:
         return batch, cost
-    site = head.call.site
+    site, timed = head.call.site, not head.call.prompt
     barrier = queue.barriers[0][0] if queue.barriers else None
     awaited = head is until or bool(head.waiters)
     for node in islice(nodes, _MAX_NODES - 1):
@@ -46,8 +46,10 @@ def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
             break  # it may have to be skipped, which is decided at the head
         if barrier is not None and node.seq > barrier:
             break
-        if cost > (_CUT_FOR_WAITER_NS if awaited else _CUT_NS) and (
-            call.op.kind is Kind.PRODUCT or cost > _CUT_ELEMENTWISE_NS
+        if (
+            timed
+            and cost > (_CUT_FOR_WAITER_NS if awaited else _CUT_NS)
+            and (call.op.kind is Kind.PRODUCT or cost > _CUT_ELEMENTWISE_NS)
         ):
             break
         for source in node.inputs:
@@ -85,10 +87,10 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
             else:
                 values, on_engine = context.run(run_on, call.site, program, inputs), 0
         except BaseException as error:  # going node by node finds the one to blame
+            if not isinstance(error, Exception) and (call.prompt or not call.away):
+                raise
             if call.away:
                 queue.singly = batch[-1].seq
-            elif not isinstance(error, Exception):
-                raise
             elif not isinstance(error, MemoryError):
                 logger.exception("a batch could not be run as one")
         else:
@@ -100,7 +102,7 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
     try:
         node.value, on_engine = context.run(_compute_alone, node, threads)
     except BaseException as error:
-        foreign = call.op.user_code or call.away  # it runs code that is not ours
+        foreign = call.op.user_code or (call.away and not call.prompt)  # code that is not ours
         if not (foreign or isinstance(error, Exception)):
             raise
         if isinstance(error, Halt) and node.parts is not None:

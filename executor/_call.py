@@ -42,7 +42,7 @@ class Call:
     local: "Call | None" = None  # the same call with no devices, if it follows its operands to one
     site: Device | None = None  # the device whose `run` computes it, unless that is the host
     away: bool = False  # it involves such a device, so it may block and only `run` can compute it
-    nbytes: int = field(init=False)  # of the operands and the result
+    nbytes: int = field(init=False)  # of the operands and the result, as `Spec.weight`
     quick: Callable[..., Any] = field(init=False)  # what a caller runs instead of `run`
 
     @quick.default
@@ -52,7 +52,12 @@ class Call:
 
     @nbytes.default
     def _total_bytes(self) -> int:
-        return sum(spec.nbytes for spec in (*self.inputs, self.output))
+        return sum(spec.weight for spec in (*self.inputs, self.output))
+
+    @property
+    def prompt(self) -> bool:
+        """Whether it only starts work on a device, and so takes no time to speak of."""
+        return self.batchable and self.site is not None and self.site.prompt
 
     def __repr__(self) -> str:
         settings = (f"{name}={value!r}" for name, value in self.attrs.items())

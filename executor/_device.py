@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from ._program import Program
     from ._queue import Queue
     from ._residents import Resident
-    from ._spec import Array, Shape
+    from ._spec import Array, Shape, Spec
+
+DLPACK_CUDA = 2
 
 serving: ContextVar["Queue | None"] = ContextVar("eagerly.serving", default=None)
 """Inside a device's method, the executor that it works for; None when a client reads a value."""
@@ -27,6 +29,9 @@ class Device(abc.ABC):
     name: str
     is_host = False  # its buffers are NumPy arrays, and the engine runs its ops
     in_background = False  # its work outlasts its calls, so `sync`, `drain` and `close` `finish` it
+    prompt = False  # `run` hardly blocks on ops that cannot fail, so a waiting client may call it
+    byte_weight = 1.0  # what a byte of its memory counts toward `in_flight_bytes`
+    dlpack_device: tuple[int, int] | None = None  # if `to_dlpack` and `from_dlpack` share memory
     precedence = 2  # an op runs on the device of the first operand for which this is highest
     min_kept_bytes = 0  # smaller host operands are cheaper to copy in for each use than to keep
 
@@ -62,6 +67,18 @@ class Device(abc.ABC):
 
     def finish(self) -> None:  # noqa: B027
         """Wait for the work that earlier calls for the same executor left running."""
+
+    def finishes_soon(self) -> bool:
+        """`finish`, for at most a moment; says if that was enough. It saves `sync` a thread."""
+        return False
+
+    def to_dlpack(self, buffer: Any, /, *, copy: bool | None, **options: Any) -> Any:
+        """A capsule, as from `__dlpack__`. Clients call this."""
+        raise BufferError(f"{self} does not export its memory")
+
+    def from_dlpack(self, producer: Any, /, *, copy: bool | None) -> tuple[Any, "Spec"]:
+        """A buffer of a producer's memory on this device, and its layout. Clients call this."""
+        raise BufferError(f"{self} does not import memory")
 
     def __eq__(self, other: object) -> bool:
         return other is self or (isinstance(other, str) and other == self.name)

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import Context
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, overload
 
@@ -150,8 +151,7 @@ class Executor:
         client, mark, through = self._so_far()
         deadline = deadline_of(timeout)
         block(mark, deadline)
-        if self._queue.background:
-            wait_for(aside(_finish_on_devices, self._queue), deadline)
+        self._wait_for_devices(deadline)
         self._raise_owed(client, through)
 
     def drain(self) -> Coroutine[Any, Any, None]:
@@ -162,6 +162,10 @@ class Executor:
         await suspend(mark)
         await self._await_devices()
         self._raise_owed(client, through)
+
+    def _wait_for_devices(self, deadline: float | None) -> None:
+        if self._queue.background and not Context().run(_devices_finish_soon, self._queue):
+            wait_for(aside(_finish_on_devices, self._queue), deadline)
 
     async def _await_devices(self) -> None:
         if self._queue.background:
@@ -242,8 +246,7 @@ class Executor:
     def _close(self, cancel: bool, leaving: BaseException | None) -> None:
         for mark in self._closing(cancel):
             block(mark)
-        if self._queue.background:
-            wait_for(aside(_finish_on_devices, self._queue))
+        self._wait_for_devices(None)
         self._raise_unseen(current_client(), leaving)
 
     async def _aclose(self, cancel: bool, leaving: BaseException | None, client: Client) -> None:
@@ -320,6 +323,11 @@ class Executor:
         # A cancellation is swallowed by its scope, and a note would be lost with it.
         if isinstance(error, KeyboardInterrupt):
             self._raise_unseen(current_client(), error)
+
+
+def _devices_finish_soon(queue: Queue) -> bool:
+    serving.set(queue)
+    return all(device.finishes_soon() for device in tuple(queue.background))
 
 
 def _finish_on_devices(queue: Queue) -> None:

@@ -211,10 +211,10 @@ class Queue:
         total = 0
         for node, count in zip(reversed(self.nodes), reversed(references), strict=True):
             if node.call is not None and not node.done:
-                node.nbytes = node.call.output.nbytes if count > uses[id(node)] else 0
+                node.nbytes = node.call.output.weight if count > uses[id(node)] else 0
                 for source, spec in zip(node.inputs, node.call.inputs, strict=True):
                     if id(source) not in counted:
                         counted.add(id(source))
-                        node.nbytes += spec.nbytes
+                        node.nbytes += spec.weight
             total += node.nbytes
         self.nbytes = total

@@ -180,7 +180,7 @@ def _step(
             batch, cost = _batches.choose(queue, until)
             too_long = cost > patience
             if head.call.away:  # it may block, so it is neither for a client nor worth a core
-                cost, too_long = 0.0, patience < math.inf
+                cost, too_long = 0.0, patience < math.inf and not (patience and head.call.prompt)
         if too_long:
             workers.request(_work, queue)
             break

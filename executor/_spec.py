@@ -45,6 +45,13 @@ class Spec:
         return np.ndarray(self.shape, self.dtype, strides=self.strides)
 
     @property
+    def weight(self) -> int:
+        """What a value counts toward `in_flight_bytes`."""
+        if self.parts:
+            return sum(part.weight for part in self.parts)
+        return math.ceil(self.nbytes * self.device.byte_weight)
+
+    @property
     def dense(self) -> bool:
         """Whether the elements fill a block of memory, in some order of the axes."""
         return self.strides == dense_strides(self.shape, self.dtype.itemsize, self.axis_order)

@@ -84,7 +84,8 @@ def _overlap_add_rule(x: Spec, *, axis: int, length: int, **_: int) -> Spec:
 
 
 def _overlap_add(x: Array, *, axis: int, length: int, stride: int, dilation: int) -> Array:
-    result = _overlap_add_rule(spec_like(x), axis=axis, length=length).empty()
+    spec = _overlap_add_rule(spec_like(x), axis=axis, length=length)
+    result = spec.empty() if type(x) is np.ndarray else np.empty_like(x, shape=spec.shape)
     result.fill(0)
     for offset in range(x.shape[-1]):
         start = offset * dilation

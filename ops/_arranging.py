@@ -194,7 +194,7 @@ Widths = tuple[tuple[int, int], ...]
 def _pad(x: Array, fill: Array, *, widths: Widths, mode: PadMode) -> Array:
     if mode != "constant" and x.ndim:
         return np.pad(x, widths, mode)
-    result = np.empty(_padded(x.shape, widths), x.dtype)  # `np.pad` adds 20 us
+    result = np.empty_like(x, order="C", shape=_padded(x.shape, widths))  # `np.pad` adds 20 us
     inside = result
     for axis, (before, _) in enumerate(widths):
         lead, end = (slice(None),) * axis, before + x.shape[axis]

@@ -10,9 +10,10 @@ from numpy.typing import DTypeLike
 
 from .. import ops  # for `stack`, which needs `asarray`
 from .._ambient import ambient, quiet
-from .._device import CPU
+from .._device import CPU, DLPACK_CUDA, find_device
 from .._handle import Handle
 from .._op import Kind
+from .._residents import Resident
 from .._spec import Array, DType, Shape, Spec, placed, spec_of
 from ._declare import CHEAP, as_shape, declare, opaque
 from ._device import DeviceLike, apply_on, chosen_device, move
@@ -224,8 +225,20 @@ def _from_handle(handle: Handle[Any], shape: Any, dtype: DType | None, copy: boo
 
 
 def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
-    """A tensor of a DLPack producer's data, which is copied at the call unless `copy` is False."""
+    """A tensor of a DLPack producer's data, which is copied at the call unless `copy` is False.
+
+    Memory on a GPU stays there, and is shared unless `copy` is True.
+    """
     if not isinstance(x, Tensor):
+        kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (None, 0)
+        if kind == DLPACK_CUDA:
+            gpu = find_device(f"cuda:{index}")
+            target = chosen_device(device, gpu)
+            if target is not gpu and copy is False:
+                raise BufferError(f"from_dlpack cannot do without a copy: the memory is on {gpu}")
+            buffer, spec = gpu.from_dlpack(x, copy=copy if target is gpu else True)
+            spec = placed(spec_of(spec.shape, as_dtype(spec.dtype), spec.strides), gpu)
+            return move(Tensor(Resident(buffer, spec), spec), target)
         _refuse_masked(type(x))
         x = np.from_dlpack(x, device=None if device is None else "cpu")
         if copy is False and not x.flags.aligned:

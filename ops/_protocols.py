@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import ops
+from .._handle import wait_for
 from .._spec import Array
 
 if TYPE_CHECKING:
@@ -123,17 +124,25 @@ class Protocols:
         """Export a copy; or with `copy=False`, the tensor's own memory, marked read-only.
 
         The mark alone is no protection, since PyTorch for one ignores it. DLPack before 1.0 has no
-        such mark, so a consumer of that always gets a copy.
+        such mark, so a consumer of that always gets a copy. A GPU's memory is shared unless `copy`.
         """
+        own = self.device.dlpack_device
+        if own is not None and (dl_device is None or tuple(dl_device) == own):
+            if self._is_traced():
+                self.result()  # which raises
+            buffer = wait_for(self._current()).buffer
+            return self.device.to_dlpack(buffer, copy=copy, stream=stream, max_version=max_version)
         if dl_device is not None and tuple(dl_device) != _DLPACK_CPU:
             raise BufferError(f"a tensor cannot be exported to DLPack device {dl_device}")
+        if own is not None and copy is False:
+            raise BufferError(f"a tensor on {self.device} cannot reach the host without a copy")
         value = self.result()
         if copy is not False or max_version is None or max_version[0] < 1:
             return value.__dlpack__(stream=stream, max_version=max_version, copy=True)
         return value.__dlpack__(stream=stream, max_version=max_version, copy=False)
 
-    def __dlpack_device__(self, /) -> tuple[int, int]:
-        return _DLPACK_CPU
+    def __dlpack_device__(self: "Tensor", /) -> tuple[int, int]:
+        return self.device.dlpack_device or _DLPACK_CPU
 
 
 def _number(tensor: "Tensor") -> Any:

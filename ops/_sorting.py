@@ -23,6 +23,9 @@ _FEW = 128  # elements, which a stable sort orders in less time than looking for
 
 
 def _sort(x: Array, *, axis: int, descending: bool) -> Array:
+    if type(x) is not np.ndarray:  # a device's, which cannot use the host's memory
+        order = _argsort(x, axis=axis, descending=descending, stable=True)
+        return np.take_along_axis(x, order, axis)
     # NumPy's unstable sort is many times faster, and among real numbers only zeros can tell.
     stable = x.dtype.kind == "c" or x.size <= _FEW
     result = allocate(spec_of(x.shape, x.dtype))

@@ -55,6 +55,14 @@ def gate(no_leftovers):
         each.open()
 
 
+@pytest.fixture(scope="session")
+def gpu():
+    try:
+        return eg.device("cuda:0").device
+    except (ImportError, RuntimeError) as error:
+        pytest.skip(str(error))
+
+
 @pytest.fixture(autouse=True)
 def no_leftovers():
     """Fail a test that leaves work which cannot finish, or a failure that nobody has seen."""

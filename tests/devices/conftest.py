@@ -36,6 +36,7 @@ DEVICES = {
     "cpu0": lambda request: "cpu:0",
     "cpu1": lambda request: "cpu:1",
     "logging": lambda request: new_logger(),
+    "cuda": lambda request: request.getfixturevalue("gpu"),
     "parallel": lambda request: eg.ParallelDevice(["cpu:0", "cpu:1"]),
     "worker": lambda request: request.getfixturevalue("server").connect(),
     "nested": pair_of(pair_of(lambda request: new_logger())),

@@ -67,14 +67,15 @@ def _contenders(
     return contenders
 
 
+def chained_adds(steps: int, xp: Any, x: Any, y: Any) -> tuple[Any, ...]:
+    for _ in range(steps):
+        x = x + y
+    return (x,)
+
+
 def dispatch(settings: Settings) -> Iterator[Case]:
     steps = settings.size(5000)
-
-    def chain(xp: Any, x: Any, y: Any) -> tuple[Any, ...]:
-        for _ in range(steps):
-            x = x + y
-        return (x,)
-
+    chain = partial(chained_adds, steps)
     targets = [Target(["JAX"], 4), Target(["PyTorch"], 0.8)]
     targets += [Target(["NumPy"]), Target(["TensorFlow"])]
     for size, dtype in (16, "float32"), (100, "float64"):

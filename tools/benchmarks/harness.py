@@ -146,7 +146,7 @@ def _check(name: str, result: Any, expected: Any, tolerance: float) -> None:
     if isinstance(expected, tuple | list):
         for pair in zip(result, expected, strict=True):
             _check(name, *pair, tolerance)
-    elif not np.array_equal(result, expected):
+    elif not np.array_equal(result := np.asarray(result), expected):
         message = f"{name} differs from NumPy"
         assert np.shape(result) == np.shape(expected), f"{message} in shape"
         np.testing.assert_allclose(result, expected, tolerance, tolerance, err_msg=message)

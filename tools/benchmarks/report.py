@@ -30,6 +30,8 @@ ROWS = {
     "first-call": "tracing:first_call",
     "traced-streams": "tracing:streams",
     "service": "service:service",
+    "gpu-elementwise": "gpu:elementwise",
+    "gpu-dispatch": "gpu:dispatch",
     "start": "executors:start",
     "memory": "scaling:memory",
     "flatness": "scaling:flatness",

@@ -1,0 +1,118 @@
+"""Values to and from the host, CuPy's arrays and other layouts, inside `Lane.run`."""
+
+from collections import deque
+from functools import lru_cache
+from typing import Any
+
+import cupy
+import numpy as np
+
+from .._call import bind
+from .._op import Kind, Op
+from .._program import Program
+from .._spec import Array, Spec, spec_like, spec_of
+from ._kernels import lower
+from ._streams import Buffer, Lane, new_event, wait
+from ._table import Table
+
+# A copy goes through pinned memory in pieces, so the host fills one while the bus moves another.
+_PIECE, _PIECES = 2**22, 2
+
+_RELAY = Op("relay", Kind.CAST, rule=lambda x, *, to: to)
+
+
+def by_value(scalar: Array) -> Buffer:
+    words = memoryview(scalar.tobytes().ljust(16, b"\0")).cast("q")
+    return Buffer(spec_of((), scalar.dtype), None, 0, scalar.copy(), tuple(words))
+
+
+def _pinned(size: int) -> Array:
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _move(lane: Lane, target: int, source: int, size: int) -> Any:
+    runtime, event = cupy.cuda.runtime, new_event()
+    runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, lane.stream.ptr)
+    event.record(lane.stream)
+    return event
+
+
+def upload(lane: Lane, array: Array) -> Buffer:
+    """A copy in C order. It returns once `array` has been read, which is before the copy ends."""
+    buffer = lane.allocate(spec_of(array.shape, array.dtype))
+    source, moving = _bytes_of(np.ascontiguousarray(array)), deque[tuple[Any, Array]]()
+    lane.hold(moving)
+    for start in range(0, source.size, _PIECE):
+        if len(moving) == _PIECES:
+            wait(moving[0][0])
+            moving.popleft()
+        piece = _pinned(min(_PIECE, source.size - start))
+        piece[:] = source[start : start + _PIECE]
+        moving.append((_move(lane, buffer.address + start, piece.ctypes.data, piece.size), piece))
+    return buffer
+
+
+def download(lane: Lane, buffer: Buffer) -> Array:
+    """A copy in C order. This blocks."""
+    spec = spec_of(buffer.shape, buffer.spec.dtype)
+    if buffer.scalar is not None:
+        return np.full(spec.shape, buffer.scalar)
+    lane.borrow(buffer)
+    packed, array = laid_out(lane, buffer, spec), spec.empty()
+    target, moving = _bytes_of(array), deque[tuple[Any, Array, int]]()
+    lane.hold(moving)
+    for start in range(0, target.size, _PIECE):
+        piece = _pinned(min(_PIECE, target.size - start))
+        event = _move(lane, piece.ctypes.data, packed.address + start, piece.size)
+        moving.append((event, piece, start))
+        while moving and (len(moving) == _PIECES or start + _PIECE >= target.size):
+            event, piece, at = moving[0]
+            wait(event)
+            target[at : at + _PIECE] = piece
+            moving.popleft()
+    return array
+
+
+def laid_out(lane: Lane, buffer: Buffer, spec: Spec) -> Buffer:
+    """`buffer`, or else a copy, in memory with the strides of `spec`."""
+    if buffer.spec.strides == spec.strides and buffer.block is not None:
+        return buffer
+    return copied(lane, buffer, spec)
+
+
+def copied(lane: Lane, buffer: Buffer, spec: Spec) -> Buffer:
+    result = lane.allocate(spec)
+    _relay(buffer.spec, spec).run(lane, [buffer, result], None)
+    return result
+
+
+@lru_cache(maxsize=256)
+def _relay(source: Spec, target: Spec) -> Table:
+    call = bind(_RELAY, (source,), (("to", target),))
+    kernels = lower(Program((source,), ((call, (~0,)),), (0,))).stages
+    return Table([source, target], 1, [(kernel, [(0, 0), (1, 0)]) for kernel in kernels])
+
+
+def to_cupy(lane: Lane, buffer: Buffer) -> Any:
+    """CuPy's view of a buffer, which keeps its block alive."""
+    if buffer.block is None:
+        buffer = copied(lane, buffer, spec_of(buffer.shape, buffer.spec.dtype))
+    return cupy_view(buffer, buffer.block, lane.lanes.index)
+
+
+def cupy_view(buffer: Buffer, owner: object, index: int) -> Any:
+    spec, cuda = buffer.spec, cupy.cuda
+    if not spec.size:
+        return cupy.empty(spec.shape, spec.dtype)
+    low, high = spec.span
+    memory = cuda.UnownedMemory(buffer.address + low, high - low, owner, index)
+    strides = None if spec.contiguous else spec.strides
+    return cupy.ndarray(spec.shape, spec.dtype, cuda.MemoryPointer(memory, -low), strides)
+
+
+def from_cupy(lane: Lane, array: Any, foreign: bool = False) -> Buffer:
+    return lane.adopt(array.data, spec_like(array), foreign)

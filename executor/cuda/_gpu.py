@@ -1,0 +1,85 @@
+"""`cuda:N` behind the `Device` protocol. A node settles once its work is on a stream."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+
+from .._device import DLPACK_CUDA, Device, find_device
+from .._program import Program
+from .._spec import Array, Spec, spec_of
+from . import _copies, _running
+from ._streams import Buffer, Lane, Lanes, passes_soon, wait
+
+
+class Gpu(Device):
+    in_background = prompt = True
+
+    def __init__(self, index: int) -> None:
+        self.name, self.dlpack_device = f"cuda:{index}", (DLPACK_CUDA, index)
+        self._lanes = Lanes(index)
+        # So the default `in_flight_bytes` is a quarter of the card's memory.
+        self.byte_weight = min(2**32 / cupy.cuda.Device(index).mem_info[1], 1)
+
+    def copy_in(self, array: Array, /) -> Buffer:
+        if not array.ndim:
+            return _copies.by_value(array)
+        return self._lanes.pair()[1].run(_copies.upload, array)
+
+    def copy_out(self, buffer: Buffer, /) -> Array:
+        return self._lanes.pair()[1].run(_copies.download, buffer)
+
+    def run(self, program: Program, inputs: Sequence[Any], /) -> Sequence[Any]:
+        return self._lanes.pair()[0].run(_running.run, program, inputs)
+
+    def finish(self) -> None:
+        for event in self._last_events():
+            wait(event)
+        self._lanes.release()
+
+    def finishes_soon(self) -> bool:
+        finished = all(map(passes_soon, self._last_events()))
+        self._lanes.release()
+        return finished
+
+    def _last_events(self) -> list[Any]:
+        return [lane.last for lane in self._lanes.pair() if lane.last is not None]
+
+    def to_dlpack(self, buffer: Buffer, /, *, copy: bool | None, **options: Any) -> Any:
+        backwards = min(buffer.spec.strides, default=0) < 0  # which PyTorch cannot take
+        if backwards and copy is False:
+            raise BufferError("a tensor with negative strides cannot be exported without a copy")
+
+        def export(lane: Lane) -> Any:
+            lane.borrow(shared := buffer)
+            if copy or backwards or buffer.block is None:
+                shared = _copies.copied(lane, buffer, spec_of(buffer.shape, buffer.spec.dtype))
+            loan = _Loan()
+            weakref.finalize(loan, self._lanes.returned.append, shared.block).atexit = False
+            # CuPy makes the consumer's stream wait for the current one.
+            return _copies.cupy_view(shared, loan, self._lanes.index).__dlpack__(**options)
+
+        return self._lanes.pair()[1].run(export)
+
+    def from_dlpack(self, producer: Any, /, *, copy: bool | None) -> tuple[Buffer, Spec]:
+        def adopt(lane: Lane) -> Buffer:
+            # The producer makes the current stream wait for its own.
+            buffer = _copies.from_cupy(lane, cupy.from_dlpack(producer), foreign=True)
+            if not copy:
+                return buffer
+            lane.hold(buffer)
+            return _copies.copied(lane, buffer, spec_of(buffer.shape, buffer.spec.dtype))
+
+        lane = self._lanes.pair()[1]
+        buffer = lane.run(adopt)
+        if copy:
+            wait(lane.last)  # the producer may write to its memory as soon as this returns
+        return buffer, buffer.spec
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_device, (self.name,)
+
+
+class _Loan:
+    """Lives for as long as another library has one of our buffers."""

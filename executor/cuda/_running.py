@@ -1,0 +1,115 @@
+"""Running a program on a stream: by our kernels if they cover a call, else by CuPy or the host."""
+
+import logging
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from types import MethodDescriptorType
+from typing import Any
+
+import cupy
+import numpy as np
+
+from .._ambient import strict_errstate
+from .._call import PART, Call, view_offset
+from .._matmul import split_product
+from .._op import Kind, registry
+from .._program import Program
+from .._spec import UNKNOWN, Array, Spec, spec_like, spec_of
+from .._stages import Step, lay_out, steps_of
+from ._copies import copied, download, from_cupy, laid_out, to_cupy, upload
+from ._guarded import Guarded, NeedsHost
+from ._kernels import covers, groups_of, lower
+from ._streams import Buffer, Lane
+from ._table import Table
+
+logger = logging.getLogger("eagerly.cuda")
+
+
+@lru_cache(maxsize=256)
+def _plan(program: Program, strict: bool) -> list[Step[Table]]:
+    """With `strict`, floating-point errors must raise, and a GPU keeps no flags for them."""
+    with_table = partial(lay_out, group=groups_of, lower=lower, make_table=Table)
+    return steps_of(program, (lambda call: False) if strict else covers, with_table)
+
+
+def run(lane: Lane, program: Program, inputs: Sequence[Any]) -> list[Any]:
+    for buffer in inputs:
+        lane.borrow(buffer)
+    values, strict = program.slots(inputs), strict_errstate() is not None
+    for step in _plan(program, strict):
+        if step.table is not None:
+            for slot, spec in step.writes:
+                values[slot] = lane.allocate(spec)
+            slots = [*step.reads, *(slot for slot, _ in step.writes)]
+            step.table.run(lane, [values[slot] for slot in slots], step.arena)
+        for at in step.members if step.table is None else step.views:
+            call, operands = program.instructions[at]
+            values[at] = _run_call(lane, call, [values[slot] for slot in operands], strict)
+        for slot in step.dead:
+            values[slot] = None
+    return [values[slot] for slot in program.outputs]
+
+
+def _run_call(lane: Lane, call: Call, operands: list[Any], strict: bool) -> Any:
+    op = call.op
+    if op.kind is Kind.VIEW:
+        (x,) = operands
+        offset = view_offset(call) if call.output.size else 0
+        return Buffer(call.output, x.block, x.address + offset, x.scalar, x.words)
+    if op is PART:
+        return call.run(*operands)
+    reason: object = "there is no kernel for it"
+    declared = op.kind is Kind.OPAQUE and not op.user_code and registry.get(op.name) is op
+    if not strict and (declared or op.kind is Kind.PRODUCT):
+        try:
+            return lane.lanes.with_memory(_on_cupy, lane, call, operands)
+        except MemoryError:
+            raise
+        except Exception as error:
+            reason = repr(error)
+    logger.debug("%s runs on the host: %s", call, reason)
+    arrays = [_with_layout(download(lane, x), x.spec) for x in operands]
+    return _stored(lane, call.run(*arrays), call.output)
+
+
+def _with_layout(array: Array, spec: Spec) -> Array:
+    """A call is bound to its operands' strides. Only views in a body depend on them."""
+    if spec.contiguous:
+        return array
+    low, high = spec.span
+    memory = np.empty(high - low, np.uint8)
+    strided: Array = np.ndarray(spec.shape, spec.dtype, memory, -low, spec.strides)
+    strided[...] = array
+    return strided
+
+
+def _on_cupy(lane: Lane, call: Call, operands: list[Buffer]) -> Any:
+    if call.op.kind is Kind.PRODUCT:
+        left, right = (to_cupy(lane, x).astype(call.output.dtype, copy=False) for x in operands)
+        if (split := split_product(*call.inputs)).folded:
+            left = left.reshape(split.rows, split.inner)
+        return _stored(lane, Guarded((left @ right).reshape(call.output.shape)), call.output)
+    arrays = [
+        x.scalar if x.scalar is not None and not x.shape else Guarded(to_cupy(lane, x))
+        for x in operands
+    ]
+    reference = call.op.reference
+    assert reference is not None
+    if type(reference) is MethodDescriptorType:  # one of `ndarray`, which takes nothing else
+        reference = getattr(arrays.pop(0), reference.__name__)
+    return _stored(lane, reference(*arrays, **call.attrs), call.output)
+
+
+def _stored(lane: Lane, value: Any, spec: Spec) -> Any:
+    """A result of NumPy's or CuPy's, in memory of its own that is laid out as `spec` says."""
+    if spec.parts:
+        return tuple(_stored(lane, *pair) for pair in zip(value, spec.parts, strict=True))
+    array = value.array if type(value) is Guarded else np.asarray(value)
+    lengths = zip(spec.shape, array.shape, strict=True)
+    if array.dtype != spec.dtype or any(want not in (UNKNOWN, got) for want, got in lengths):
+        raise NeedsHost(f"it gave {spec_like(array)} for {spec}")
+    spec = spec if spec.known and spec.dense else spec_of(array.shape, array.dtype)
+    if type(value) is not Guarded:
+        return laid_out(lane, upload(lane, array), spec)
+    shows_operand = isinstance(array.data.mem, cupy.cuda.UnownedMemory)
+    return (copied if shows_operand else laid_out)(lane, from_cupy(lane, array), spec)

@@ -1,0 +1,246 @@
+"""Streams, events, memory, graphs and DLPack, on a GPU."""
+
+import asyncio
+import gc
+
+import numpy as np
+import pytest
+
+import eagerly as eg
+from eagerly._handle import wait_for
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+DATA = np.arange(2.0**16, dtype="f4")
+
+
+@pytest.fixture
+def cupy(gpu):
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture
+def torch(gpu):
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def x(gpu):
+    """On the GPU, with the kernels for `x + 1` and `x * 2` loaded: loading may wait for the GPU."""
+    tensor = eg.asarray(DATA, device=gpu)
+    (tensor + 1).numpy(), (tensor * 2).numpy()
+    return tensor
+
+
+@pytest.fixture
+def stall(gpu, cupy, no_leftovers):
+    """`stall(executor or stream)` holds that stream up until what it returns is called."""
+    source = """extern "C" __global__ void stall(volatile int* flag) {
+        for (long long end = clock64() + 10000000000; !*flag && clock64() < end;);
+    }"""
+    kernel = cupy.RawKernel(source, "stall")
+    flags = np.frombuffer(cupy.cuda.alloc_pinned_memory(4), np.int32, 1)
+    flags[0] = 0
+
+    def start(target):
+        if isinstance(target, eg.Executor):
+            with target.scope():
+                launched(eg.ones(2, device=gpu))
+            target = gpu._lanes._pairs[target._queue][0].stream
+        with target:
+            kernel((1,), (1,), (flags.ctypes.data,))
+        return lambda: flags.fill(1)
+
+    yield start
+    flags.fill(1)
+    cupy.cuda.runtime.deviceSynchronize()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The names of the launches, replays and updates of graphs, as they happen."""
+    from eagerly.cuda import _driver
+
+    seen = []
+
+    def spy(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: (seen.append(name), real(*args)))
+
+    spy(_driver, "launch"), spy(_driver.Graph, "replay"), spy(_driver.Graph, "update")
+    return seen
+
+
+def launched(tensor):
+    """Wait until the tensor's work is on a stream, and give its address."""
+    return wait_for(tensor._current()).buffer.address
+
+
+def test_an_executor_waits_for_another_on_the_gpu_and_not_on_the_host(x, stall):
+    first, second, third = eg.Executor(), eg.Executor(), eg.Executor()
+    resume = stall(first)
+    with first.scope():
+        y = x + 1
+    with second.scope():
+        z = y * 2
+    launched(z)
+    with third.scope():
+        np.testing.assert_array_equal((x * 2).numpy(timeout=30), DATA * 2)
+    for wait in (first.sync, second.sync, z.numpy):
+        with pytest.raises(TimeoutError):
+            wait(timeout=0.01)
+    resume()
+    np.testing.assert_array_equal(z.numpy(), (DATA + 1) * 2)
+
+
+def test_copies_pass_an_executors_computing(x, gpu, stall):
+    large = np.random.default_rng(0).random(5_000_001)
+    np.testing.assert_array_equal(eg.asarray(large, device=gpu).numpy(), large)
+    stall(eg.current_executor())
+    launched(x + 1)
+    np.testing.assert_array_equal(eg.asarray(large, device=gpu).numpy(timeout=30), large)
+
+
+@pytest.mark.parametrize("how", ["tensor", "drain", "aclose"])
+def test_awaiting_really_waits_and_leaves_the_loop_free(x, stall, how):
+    executor = eg.Executor()
+    resume = stall(executor)
+
+    async def main():
+        with executor.scope():
+            y = x + 1
+        waiter = asyncio.ensure_future(y if how == "tensor" else getattr(executor, how)())
+        done, _ = await asyncio.wait([waiter], timeout=0.05)
+        resume()
+        await waiter
+        return done
+
+    assert not asyncio.run(main())
+
+
+def test_memory_is_not_reused_while_another_stream_reads_it(x, stall):
+    reader = eg.Executor()
+    resume, y = stall(reader), x + 1
+    with reader.scope():
+        z = y * 2
+    launched(z)
+    address = launched(y)
+    del y
+    assert launched(x * 2) != address
+    eg.sync()
+    resume()
+    np.testing.assert_array_equal(z.numpy(), (DATA + 1) * 2)
+
+
+def test_dropped_tensors_give_their_memory_back(x, cupy):
+    def work():
+        with eg.Executor():
+            for _ in range(20):
+                eg.sum(eg.sort(x + DATA)[::2] * 2).numpy()
+        eg.sync()
+        return cupy.get_default_memory_pool().used_bytes()
+
+    gc.collect()
+    assert work() >= work()
+
+
+def test_running_out_of_memory_fails_that_node_and_its_dependents(x, gpu, gate):
+    with eg.Executor(in_flight_bytes=None).scope():  # so that they are one batch
+        shut = gate()
+        before, huge = x + 1, eg.ones(2**40, device=gpu)
+        dependent, after = huge[:3] + 1, x * 2
+        shut.open()
+    with pytest.raises(MemoryError, match="cuda:0"):
+        dependent.numpy()
+    assert huge.status.code is eg.Code.RESOURCE_EXHAUSTED
+    np.testing.assert_array_equal((before + after).numpy(), 3 * DATA + 1)
+
+
+def test_more_elements_than_32_bits_can_count(gpu, cupy):
+    if cupy.cuda.Device(0).mem_info[0] < 2**34:
+        pytest.skip("the GPU has too little memory")
+    y = eg.ones(2**32 + 5, dtype="u1", device=gpu) + 1
+    assert (int(eg.sum(y)), int(y[-1])) == (2**33 + 10, 2)
+
+
+def test_a_queued_run_is_one_launch(x, gate, calls):
+    shut, y = gate(), x
+    for _ in range(5):
+        y = eg.tanh(y * 0.5 + x) - 1
+    shut.open()
+    eg.sync()
+    assert calls == ["launch"]
+
+
+def test_a_traced_function_replays_as_a_graph_on_new_operands(gpu, calls):
+    def chain(y, m, rate):
+        for _ in range(20):
+            y = eg.tanh(y @ m + m)
+        return y * rate
+
+    traced, rng = eg.function(chain), np.random.default_rng(0)
+    m, cases = eg.asarray(rng.random((8, 8)) / 8, device=gpu), []
+    for step in range(8):
+        operands = [eg.asarray(each, device=gpu) for each in (rng.random((8, 8)), float(step))]
+        calls.clear()
+        cases.append((traced(operands[0], m, operands[1]), operands))
+        eg.sync()
+    assert calls == ["update", "update", "replay"]
+    for result, (y, rate) in cases:
+        np.testing.assert_array_equal(result.numpy(), chain(y, m, rate).numpy())
+
+
+def test_dlpack_copies_nothing_either_way(x, cupy, torch):
+    assert cupy.from_dlpack(x).data.ptr == torch.from_dlpack(x).data_ptr() == launched(x)
+    assert cupy.from_dlpack(x, copy=True).data.ptr != launched(x)
+    for theirs in (cupy.asarray(DATA).reshape(4, -1).T, torch.tensor(DATA).cuda().view(4, -1).T):
+        ours = eg.from_dlpack(theirs)
+        assert ours.device == "cuda:0"
+        assert launched(ours) == cupy.from_dlpack(theirs).data.ptr
+        assert launched(eg.from_dlpack(theirs, copy=True)) != launched(ours)
+        np.testing.assert_array_equal((ours + 1).numpy(), DATA.reshape(4, -1).T + 1)
+        assert eg.from_dlpack(theirs, device="cpu").device == "cpu:0"
+
+
+def test_dlpack_exports_scalars_views_and_to_the_host(x, gpu, torch):
+    assert torch.from_dlpack(eg.asarray(2.5, device=gpu)).item() == 2.5
+    for view in (np.s_[::-1], np.s_[3::2], np.s_[:0]):
+        np.testing.assert_array_equal(torch.from_dlpack(x[view]).cpu(), DATA[view])
+    np.testing.assert_array_equal(np.from_dlpack(x, device="cpu"), DATA)
+    with pytest.raises(BufferError, match="without a copy"):
+        x[::-1].__dlpack__(copy=False)
+
+
+def test_a_consumers_stream_waits_for_ours(x, cupy, torch, stall):
+    with cupy.cuda.Stream(non_blocking=True) as first, torch.cuda.stream(torch.cuda.Stream()):
+        resume, y = stall(eg.current_executor()), x + 1
+        shared, second = (cupy.from_dlpack(y), torch.from_dlpack(y)), torch.cuda.current_stream()
+        assert not first.done and not second.query()
+        resume()
+        np.testing.assert_array_equal(shared[0].get(), DATA + 1)
+        np.testing.assert_array_equal(shared[1].cpu(), DATA + 1)
+
+
+def test_our_streams_wait_for_a_producers(x, cupy, stall):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        theirs, source = cupy.zeros(DATA.shape, "f4"), cupy.asarray(DATA)
+        resume = stall(stream)
+        theirs.data.copy_from_device_async(source.data, DATA.nbytes)
+        y = eg.from_dlpack(theirs) + 1
+    launched(y)
+    resume()
+    np.testing.assert_array_equal(y.numpy(), DATA + 1)
+
+
+def test_memory_is_not_reused_while_a_consumer_reads_it(x, cupy, stall):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        result, shared = cupy.empty(DATA.shape, "f4"), cupy.from_dlpack(x + 1)
+        resume = stall(stream)
+        result.data.copy_from_device_async(shared.data, DATA.nbytes)
+        address = shared.data.ptr
+        del shared
+        assert launched(x * 2) != address
+        resume()
+        np.testing.assert_array_equal(result.get(), DATA + 1)
