@@ -283,7 +283,7 @@ def _product(call: Call, bindings: Sequence[int]) -> Kernel:
     ):
         value = writer.reader(binding, x, writer.offset([*coordinates, "k"], [*outer, inner]))
         factors.append(Term(writer.functions, cast(value, x.dtype, wide), wide))
-    total = Term(writer.functions, "total", wide) + np.multiply(*factors)
+    total = Term(writer.functions, "total", wide) + factors[0] * factors[1]
     result = writer.address(max(bindings) + 1, output.dtype)
     writer.lines += [
         f"{c_type(wide)} total = {literal(0, wide)};",

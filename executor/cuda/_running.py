@@ -111,5 +111,5 @@ def _stored(lane: Lane, value: Any, spec: Spec) -> Any:
     spec = spec if spec.known and spec.dense else spec_of(array.shape, array.dtype)
     if type(value) is not Guarded:
         return laid_out(lane, upload(lane, array), spec)
-    shows_operand = isinstance(array.data.mem, cupy.cuda.UnownedMemory)
+    shows_operand = isinstance(value.array.data.mem, cupy.cuda.UnownedMemory)
     return (copied if shows_operand else laid_out)(lane, from_cupy(lane, array), spec)

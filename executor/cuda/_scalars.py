@@ -212,5 +212,6 @@ def _text(operand: Any, dtype: DType) -> str:
 def _name_of(ufunc: Any) -> str:
     """The name of one of NumPy's ufuncs or of SciPy's `erf`. Anyone else's may have any name."""
     ufunc = ufunc.resolve_dtypes.__self__  # an op may hold a stand-in that loads it on first use
-    home = sys.modules.get("scipy.special" if ufunc.__name__ == "erf" else "numpy._core.umath")
-    return ufunc.__name__ if getattr(home, ufunc.__name__, None) is ufunc else ""
+    name: str = ufunc.__name__
+    home = sys.modules.get("scipy.special" if name == "erf" else "numpy._core.umath")
+    return name if getattr(home, name, None) is ufunc else ""

@@ -127,7 +127,7 @@ class Lanes:
         self._spare: list[tuple[Lane, Lane]] = []
         self._holds: dict[Lane | None, deque[tuple[Any, object]]] = {}
         self._lock = threading.RLock()  # guards those three
-        self.returned: deque[Block] = deque()  # from other libraries, which may still be reading
+        self.returned: deque[object] = deque()  # blocks that other libraries may still be reading
 
     def pair(self) -> tuple[Lane, Lane]:
         """Those of the executor that is being served, or else of this thread."""
