@@ -1,6 +1,7 @@
 """What happens to queued work at `fork` and at exit."""
 
 import atexit
+import importlib
 import os
 import sys
 import time
@@ -18,6 +19,9 @@ from ._workers import workers
 def install() -> None:
     atexit.register(_at_exit)
     if hasattr(os, "register_at_fork"):
+        # Loading the engine may import this. Its hook for after a fork fails if it is registered
+        # while `_pause` waits for that loading.
+        importlib.import_module("concurrent.futures.thread")
         os.register_at_fork(before=_pause, after_in_parent=LOCK.release, after_in_child=_in_child)
 
 
