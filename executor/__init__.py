@@ -38,7 +38,7 @@ from .ops import __array_namespace_info__ as __array_namespace_info__
 __version__ = "0.1.0"
 
 # So that `import eagerly.nn` and `from eagerly.linalg import solve` work.
-for _name in ("fft", "linalg", "nn", "random"):
+for _name in ("cluster", "fft", "linalg", "nn", "random"):
     _sys.modules[f"{__name__}.{_name}"] = globals()[_name]
 
 _device.families["cuda"] = cuda.open_device

@@ -4,6 +4,7 @@ from ._tensor import Tensor as Tensor
 
 # isort: split
 from . import _numpy_calls as _numpy_calls
+from . import cluster as cluster
 from . import fft as fft
 from . import linalg as linalg
 from . import nn as nn

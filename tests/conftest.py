@@ -9,6 +9,7 @@ import eagerly as eg
 from eagerly import _cancelling, _failures
 from eagerly._node import LOCK
 from eagerly._waiting import block, deadline_of
+from tests.clusters import cluster, pytest_runtest_setup  # noqa: F401
 from tests.servers import server, start_server  # noqa: F401
 
 hypothesis.settings.register_profile(

@@ -26,7 +26,12 @@ def test_only_python_blocks_are_taken_and_keep_their_lines():
     assert script_of(markdown).split("\n") == ["", "", "a", *[""] * 6, "c", ""]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def marked(page):
+    starts_ray = "Cluster(" in script_of(page.read_text("utf-8"))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.ray] if starts_ray else [])
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES])
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
     # In a process of its own, since a page may register ops or change settings.
     script = tmp_path / f"page_{page.stem}.py"

@@ -39,11 +39,13 @@ DEVICES = {
     "cuda": lambda request: request.getfixturevalue("gpu"),
     "parallel": lambda request: eg.ParallelDevice(["cpu:0", "cpu:1"]),
     "worker": lambda request: request.getfixturevalue("server").connect(),
+    "ray": lambda request: request.getfixturevalue("cluster").workers[0],
     "nested": pair_of(pair_of(lambda request: new_logger())),
 }
+MARKS = {"ray": pytest.mark.ray}
 
 
-@pytest.fixture(scope="session", params=DEVICES)
+@pytest.fixture(scope="session", params=[pytest.param(x, marks=MARKS.get(x, ())) for x in DEVICES])
 def device(request):
     with eg.device(DEVICES[request.param](request)) as found:
         pass

@@ -52,21 +52,30 @@ def compare(components: Sequence[eg.Device | str], steps: int) -> tuple[list[flo
     return train(eg.ParallelDevice(components), rows, steps), train("cpu:0", rows, steps)
 
 
+def show(components: Sequence[eg.Device], steps: int) -> None:
+    shared, alone = compare(components, steps)
+    print(f"loss on {', '.join(map(str, components))}: {shared[0]:.6f} -> {shared[-1]:.6f}")
+    print(f"loss on one device: {alone[0]:.6f} -> {alone[-1]:.6f}")
+    print(f"largest difference: {np.abs(np.subtract(shared, alone)).max():.1e}")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--devices", nargs="+", default=["cpu:0", "cpu:1"], metavar="NAME")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--devices", nargs="+", default=["cpu:0", "cpu:1"], metavar="NAME")
+    where.add_argument("--ray", type=int, metavar="N", help="start N workers on Ray instead")
     parser.add_argument("--steps", type=int, default=100)
     options = parser.parse_args(argv)
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
+    if options.steps < 1 or (options.ray is not None and options.ray < 1):
+        parser.error("--steps and --ray must be at least 1")
+    if options.ray:
+        with eg.cluster.Cluster(options.ray) as cluster:
+            return show(cluster.workers, options.steps)
     try:
         components = [eg.device(name).device for name in options.devices]
     except ValueError as error:
         parser.error(str(error))
-    shared, alone = compare(components, options.steps)
-    print(f"loss on {', '.join(options.devices)}: {shared[0]:.6f} -> {shared[-1]:.6f}")
-    print(f"loss on one device: {alone[0]:.6f} -> {alone[-1]:.6f}")
-    print(f"largest difference: {np.abs(np.subtract(shared, alone)).max():.1e}")
+    show(components, options.steps)
 
 
 if __name__ == "__main__":
