@@ -27,7 +27,7 @@ from ._variable import Write
 
 
 class WorkerDevice(RemoteDevice):
-    """What `connect` gives. Leaving `with` closes it, and does not wait for pending ops."""
+    """What `connect` gives. Leaving `with` syncs the current executor, and then closes it."""
 
     def variable(self, name: str, initial: Operand | None = None, /) -> "SharedVariable":
         """The variable that all clients know as `name`. It waits for the worker's answer.

@@ -64,7 +64,7 @@ def _save_graphs(folder):
     weight, calls = eg.asarray(np.arange(6.0).reshape(3, 2)), eg.Variable(0)
 
     def score(x):
-        return {"scores": eg.tanh(x @ weight), "turned": x.T}
+        return eg.tanh(x @ weight), x.T
 
     def count(index):
         step = eg.take(eg.asarray([1, 10]), index)
@@ -73,6 +73,9 @@ def _save_graphs(folder):
 
     for function, spec in (score, ((None, 3), float)), (count, ((1,), int)):
         graph = eg.function(function).trace(eg.TensorSpec(*spec))
+        if function is score:
+            names = dict(zip(["scores", "turned"], graph.outputs, strict=True))
+            graph = graph.extract(["x"], names)
         graph.save(path := folder / f"{function.__name__}.graph")
         yield from ("--graph", f"{function.__name__}={path}")
 

@@ -82,7 +82,7 @@ class Channel:
         while True:
             mark, number, length, nbytes = PREFIX.unpack(await self._take(PREFIX.size))
             if mark != MARK:
-                raise ProtocolError("the peer does not speak eagerly's protocol, or it uses TLS")
+                raise ProtocolError("the peer does not speak eagerly's protocol")
             for size, limit in (length, max_header), (nbytes, max_payload):
                 if size > limit:
                     raise ProtocolError(f"{size:,} bytes are more than the limit of {limit:,}")

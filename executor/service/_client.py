@@ -115,8 +115,12 @@ class SocketLink(Link):
         try:
             with trio.move_on_after(self._timeout) as deadline:
                 channel = await self._dial()
-                await channel.send(0, hello)
-                greeting = (await channel.receive(0, _MAX_REPORT)).decode(_decode_greeting)
+                try:
+                    await channel.send(0, hello)
+                    greeting = (await channel.receive(0, _MAX_REPORT)).decode(_decode_greeting)
+                except BrokenError as error:
+                    hint = "; if it uses TLS, pass `tls`" * (self._tls is None)
+                    raise BrokenError(f"{error}{hint}") from None
             if deadline.cancelled_caught or channel is None:
                 raise BrokenError(f"it did not answer in {self._timeout:g} seconds")
             if isinstance(greeting, m.Goodbye):

@@ -11,7 +11,7 @@ from .._op import Kind
 from .._program import Program
 from .._spec import UNKNOWN, Array, Spec, spec_like
 
-_ENTRY_BYTES = 512  # about what the objects around a value take, however small it is
+ENTRY_BYTES = 512  # about what the objects around a value take, however small it is
 _lock = threading.RLock()  # guards every `used`; a charge can end wherever the collector runs
 
 
@@ -44,7 +44,7 @@ class Ledger:
             if block is None:
                 nbytes = root.nbytes if isinstance(root, np.ndarray) else array.nbytes
                 block = self._blocks[id(root)] = Charge(self, nbytes)
-            return Held(array, spec_like(array), Charge(self, _ENTRY_BYTES, block))
+            return Held(array, spec_like(array), Charge(self, ENTRY_BYTES, block))
 
 
 class Charge:
@@ -89,7 +89,7 @@ def peak_bytes(program: Program) -> int:
             peak = max(peak, live + _scratch_bytes(call))
         live -= dying[at]
     count = sum(len(program.spec(slot).parts) or 1 for slot in program.outputs)
-    return peak + dying[past_end] + count * _ENTRY_BYTES
+    return peak + dying[past_end] + count * ENTRY_BYTES
 
 
 def _scratch_bytes(call: Call) -> int:

@@ -14,6 +14,12 @@ MAX_INLINE = 256
 MAX_PROGRAMS, MAX_PROGRAM_STEPS = 256, 1 << 16
 """What a worker remembers for each client."""
 
+MAX_OP_BYTES, MAX_OPERANDS = 4096, 1 << 15
+"""For one step. Caches that all clients share keep its attributes and its operands' specs."""
+
+MAX_IDS = 1 << 17
+"""In one list of a request."""
+
 MAX_VARIABLES = 4096
 
 

@@ -1,14 +1,14 @@
 """The messages between a client and a worker. docs/protocol.md describes them."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Raw, Struct, field
 
 from .._checks import MAX_AXES
 from .._encoding import decode_dtype
 from .._spec import Array, DType, Shape
-from ._limits import MAX_INLINE, WorkerLimits
+from ._limits import MAX_IDS, MAX_INLINE, MAX_OPERANDS, WorkerLimits
 
 VERSION = 1
 
@@ -35,12 +35,14 @@ class Inline(Struct, array_like=True, frozen=True, gc=False):
 
 
 Operand: TypeAlias = int | Inline
+Operands: TypeAlias = Annotated[list[Operand], Meta(max_length=MAX_IDS)]
+Ids: TypeAlias = Annotated[list[int], Meta(max_length=MAX_IDS)]
 
 
 class Request(Message, kw_only=True):
     """Each frees the values in `free` before all else."""
 
-    free: list[int] = field(default_factory=list)
+    free: Ids = field(default_factory=list)
 
 
 class Free(Request):
@@ -58,7 +60,7 @@ class Get(Request):
 
 class Run(Request):
     program: int
-    inputs: list[Operand]
+    inputs: Operands
     script: bytes | None = None  # needed unless the worker remembers `program`
     errstate: Errstate | None = None
 
@@ -67,9 +69,9 @@ class Script(Struct, forbid_unknown_fields=True):
     """A program without shapes. Each step is a place in `ops`, and then its operands' slots."""
 
     inputs: Annotated[int, Meta(ge=0)]
-    ops: list[Any]
-    steps: list[Annotated[list[int], Meta(min_length=1)]]
-    outputs: list[int]
+    ops: list[Raw]
+    steps: list[Annotated[list[int], Meta(min_length=1, max_length=1 + MAX_OPERANDS)]]
+    outputs: Ids
 
 
 class UseVariable(Request):
@@ -85,7 +87,7 @@ class DescribeGraph(Request):
 
 class CallGraph(Request):
     name: Name
-    inputs: list[Operand]
+    inputs: Operands
 
 
 AnyRequest: TypeAlias = Free | Put | Get | Run | UseVariable | DescribeGraph | CallGraph

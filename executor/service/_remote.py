@@ -14,17 +14,17 @@ from typing import Any, Self, TypeAlias
 
 from .._ambient import strict_errstate
 from .._device import Device, enlist
+from .._executor import sync
 from .._program import Program
 from .._residents import Resident
 from .._spec import Array, DType, Shape
 from . import _messages as m
 from ._errors import rebuild
-from ._limits import MAX_INLINE, MAX_PROGRAMS
+from ._limits import MAX_IDS, MAX_INLINE, MAX_PROGRAMS
 from ._messages import Answer
 from ._scripts import script_of
 
 _FREE_AFTER_SECONDS = 0.02
-_MAX_FREES = 1 << 16  # in one message
 _numbers = itertools.count()
 
 
@@ -154,7 +154,7 @@ class RemoteDevice(Device):
 
     def _exchange(self, request: m.AnyRequest, payload: Any = None) -> tuple[Any, m.Payload]:
         self._check_usable()
-        request.free = free = list(itertools.islice(self._dropped.copy(), _MAX_FREES))
+        request.free = free = list(itertools.islice(self._dropped.copy(), MAX_IDS))
         future = self.link.send(request, payload)
         del payload
         try:
@@ -209,8 +209,13 @@ class RemoteDevice(Device):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Unless an exception is leaving, first `sync` the current executor."""
+        try:
+            if kind is None:
+                sync()
+        finally:
+            self.close()
 
 
 def unavailable(link: Link) -> ConnectionError:

@@ -19,8 +19,8 @@ from .._op import Kind
 from .._program import Instruction, Program
 from .._spec import Array, Spec, spec_like
 from .._steps import Formula, Step, find
-from ._ledger import Ledger, open_bytes, peak_bytes
-from ._limits import MAX_PROGRAM_STEPS, MAX_PROGRAMS
+from ._ledger import ENTRY_BYTES, Ledger, open_bytes, peak_bytes
+from ._limits import MAX_IDS, MAX_OP_BYTES, MAX_PROGRAM_STEPS, MAX_PROGRAMS
 from ._messages import Script
 
 _numbers = itertools.count()
@@ -36,15 +36,18 @@ def script_of(program: Program) -> tuple[int, bytes]:
     """A number that no other program of this process has, and the encoded script."""
     places: dict[Call, int] = {}
     steps = [[places.setdefault(call, len(places)), *slots] for call, slots in program.instructions]
-    if len(steps) > MAX_PROGRAM_STEPS:
-        raise MemoryError(f"a worker runs {MAX_PROGRAM_STEPS:,} ops at once, not {len(steps):,}")
+    if len(program.inputs) > MAX_IDS:
+        raise MemoryError(f"a program for a worker may have {MAX_IDS:,} inputs at most")
     ops = [encode_step(Step(call.op, tuple(call.attrs.items()), ()), _no_graph) for call in places]
-    script = Script(len(program.inputs), ops, steps, list(program.outputs))
+    encoded = [msgspec.Raw(msgspec.json.encode(op)) for op in ops]
+    script = Script(len(program.inputs), encoded, steps, list(program.outputs))
     return next(_numbers), msgspec.json.encode(script)
 
 
-def _decode_op(data: Any) -> Step:
-    step = decode_step(data, 0, 0, _no_graph)
+def _decode_op(data: msgspec.Raw) -> Step:
+    if len(data) > MAX_OP_BYTES:
+        raise MemoryError(f"an op and its attributes take more than {MAX_OP_BYTES:,} bytes")
+    step = decode_step(msgspec.json.decode(data), 0, 0, _no_graph)
     op, settings = step.op, step.settings
     if op.kind is Kind.COMPOSITE or op.crosses or any(find(settings, Formula)):
         raise ValueError(f"{op.name} with these attributes is no op for a worker")
@@ -77,6 +80,7 @@ class Recipe:
             for slot in slots:
                 decode_slot(slot, count, at)
         self._outputs = tuple(decode_slot(at, count, len(self._steps)) for at in script.outputs)
+        self.last_ns = 0  # how long it really took, which an op's cost only guesses
         self._last: tuple[tuple[Spec, ...], Bound] | None = None
 
     def bound_already(self, specs: tuple[Spec, ...]) -> Bound | None:
@@ -115,6 +119,7 @@ class Recipe:
 
     def run_stepwise(self, inputs: Sequence[Array], ledger: Ledger) -> list[Any]:
         """Bind each step, and find room for it, once the lengths of its operands are known."""
+        _room = ledger.reserve(ENTRY_BYTES * len(self._outputs))
         values: list[Any] = [None] * len(self._steps) + [*reversed(inputs)]
         charges: list[Any] = [None] * len(values)
         last_uses = {slot: at for at, (_, slots) in enumerate(self._steps) for slot in slots}

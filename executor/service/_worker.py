@@ -225,15 +225,18 @@ class Session:
         inputs = list(map(self._operand, request.inputs))
         arrays, specs = [x.array for x in inputs], tuple([x.spec for x in inputs])
         bound = recipe.bind(specs) if patient else recipe.bound_already(specs)
-        if bound is None or not (patient or bound.cost < _QUICK_NS):
+        if bound is None or not (patient or max(bound.cost, recipe.last_ns / 4) < _QUICK_NS):
             raise _NotQuickError
         with self._turn(bound.cost) as threads:
             if bound.program is None or request.errstate:
                 errstate: Any = request.errstate or {}
                 with np.errstate(**errstate):
                     return self._keep(arrays_in(recipe.run_stepwise(arrays, self._ledger)))
-            _room = self._ledger.reserve(bound.nbytes)
-            return self._keep(arrays_in(cpu.run(bound.program, arrays, threads)[0]))
+            _room, start = self._ledger.reserve(bound.nbytes), time.perf_counter_ns()
+            try:
+                return self._keep(arrays_in(cpu.run(bound.program, arrays, threads)[0]))
+            finally:
+                recipe.last_ns = time.perf_counter_ns() - start
 
     def _recipe(self, request: m.Run) -> Recipe | None:
         recipes, key = self._recipes, request.program

@@ -9,7 +9,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import eagerly as eg
 import embed
+import embed_served
 import minilm
+from tests.servers import TOKEN
 from tools.benchmarks.libraries import NUMPY
 from tools.benchmarks.model import pytorch_model
 
@@ -187,3 +189,29 @@ def test_the_model_is_traced_once_and_runs_in_a_new_process(tiny_model, tmp_path
 @pytest.mark.real_model
 def test_the_real_model_is_traced_once_and_runs_in_a_new_process(tmp_path):
     check_one_saved_trace_serves_every_batch(minilm.NAME, tmp_path)
+
+
+@pytest.mark.slow
+def test_one_worker_serves_the_model_to_several_processes(
+    tiny_model, start_server, tmp_path, monkeypatch
+):
+    embed_served.main(["--model", tiny_model, "export", str(tmp_path / "minilm.graph")])
+    server = start_server("--graph", f"minilm={tmp_path / 'minilm.graph'}")
+    rng, model = np.random.default_rng(0), minilm.load(tiny_model)
+    texts = {
+        tmp_path / f"{count}.txt": [
+            " ".join(rng.choice(WORDS[3:], length)) for length in rng.integers(12, size=count)
+        ]
+        for count in (1, 7, 400)
+    }
+    for path, lines in texts.items():
+        path.write_text("\n".join(lines) + "\n", "utf-8")
+    monkeypatch.setenv("EAGERLY_TOKEN", TOKEN)
+    embed_served.main(
+        ["--model", tiny_model, "embed", "--worker", server.address, *map(str, texts)]
+    )
+    for path, lines in texts.items():
+        batch = minilm.pad([model.tokenizer.encode(line).ids for line in lines])
+        expected = minilm.forward(NUMPY, model.config, model.weights, *batch)
+        np.testing.assert_allclose(np.load(f"{path}.npy"), expected, atol=1e-5, strict=True)
+    assert "is client 3" in server.log
