@@ -16,6 +16,7 @@ import eagerly as eg
 from tests import clusters
 from tests.servers import eventually
 from tests.worker_ops import held, process_id
+from tools.benchmarks import harness, libraries, ray_actors, report
 
 on_ray = pytest.mark.ray
 DATA = np.arange(1000.0)
@@ -91,6 +92,21 @@ def test_the_tests_of_ray_refuse_any_interface_but_loopback(monkeypatch):
     monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "lo"), (2, "eth0")])
     with pytest.raises(pytest.fail.Exception, match="loopback-only"):
         clusters.require_isolation()
+
+
+def test_the_benchmarks_leave_ray_out_beside_any_interface_but_loopback(monkeypatch):
+    monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "lo"), (2, "eth0")])
+    monkeypatch.setattr(libraries, "installed", lambda module: True)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    note, *lines = report.run_row("service", harness.Settings(quick=True, match="x + b"))
+    assert "loopback-only" in note.verdict and lines and not any(line.ratio for line in lines)
+
+
+@on_ray
+def test_the_benchmarks_ray_actors_give_the_right_values(cluster):
+    with ray_actors.contenders(lambda xp, x, b, step: x + b * step, DATA, 2, 100) as contenders:
+        for contender in 2 * list(contenders.values()):
+            np.testing.assert_array_equal(contender(), DATA + 9900)
 
 
 @on_ray

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,10 +16,11 @@ import numpy as np
 
 import eagerly as eg
 
-from .harness import OURS, Case, Settings, Target
+from . import isolation, libraries, ray_actors
+from .harness import OURS, Case, Line, Settings, Target
 from .libraries import uniform
 
-RAY, SOCKET = "Ray actor", "raw socket"
+SOCKET = "raw socket"
 
 
 def _mixed(xp: Any, x: Any, b: Any, step: int) -> Any:
@@ -102,13 +103,17 @@ def chain(name: str, steps: int, xp: Any, x: Any, b: Any) -> Any:
     return np.asarray(x)
 
 
-def _small_ops(worker: eg.Device, name: str, steps: int) -> Case:
+def _small_ops(worker: eg.Device, name: str, settings: Settings, with_ray: bool) -> Iterator[Case]:
+    steps = settings.size(5000)
     x, b = uniform(2, (4, 4))
     there = [eg.asarray(each, device=worker) + 0 for each in (x, b)]
     contenders = {OURS: partial(chain, name, steps, eg, *there)}
     expected = partial(chain, name, steps, np, x, b)
     title = f"{steps:,} pipelined ops on 16 elements: {name}"
-    return Case(title, contenders, [Target([RAY], 10)], expected, per=steps)
+    with_ray &= settings.match in title  # it takes seconds to start
+    targets = [Target([ray_actors.PLAIN], 10), Target([ray_actors.COMPILED], 10)]
+    with ray_actors.contenders(STEPS[name], x, b, steps) if with_ray else nullcontext({}) as peers:
+        yield Case(title, {**contenders, **peers}, targets, expected, per=steps)
 
 
 def _round_trip(worker: eg.Device, raw: Callable[[Any], Any], count: int) -> Case:
@@ -119,10 +124,14 @@ def _round_trip(worker: eg.Device, raw: Callable[[Any], Any], count: int) -> Cas
     return Case(title, contenders, [Target([SOCKET], 0.5)], lambda: array)
 
 
-def service(settings: Settings) -> Iterator[Case]:
+def service(settings: Settings) -> Iterator[Case | Line]:
+    with_ray = libraries.installed("ray")
+    if with_ray and not isolation.has_only_loopback():
+        with_ray = False
+        yield Line("Ray is left out, since it could reach other hosts", verdict=isolation.HOW)
     with _worker() as worker:
         for name in STEPS:
-            yield _small_ops(worker, name, settings.size(5000))
+            yield from _small_ops(worker, name, settings, with_ray)
         with _raw_socket() as raw:
             for megabytes in 64, 200:
                 yield _round_trip(worker, raw, settings.size(megabytes << 18))
