@@ -131,7 +131,7 @@ class Profile:
                 "dropped; raise max_spans to keep more."
             )
         if pending := sum(span.outcome == "pending" and not span.is_wait for span in spans):
-            caveats.append(f"Nodes that have not finished: {pending:,}; call wait() to see them.")
+            caveats.append(f"Nodes that have not finished: {pending:,}; their time is not counted.")
         return caveats
 
     def _summary(self, spans: Sequence[Span], rows: int = 15) -> str:
