@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from . import cpu
 from ._device import CPU, Device
+from ._kernels import guarded
 from ._matmul import plain_product
 from ._op import MAPS, Attrs, Kind, Op, register
 from ._placement import device_for, local_spec, place, split_by_device
@@ -24,6 +25,7 @@ HAND_OFF_NS = 60_000
 """About what it costs to wake a thread and hear back. Cheaper ops run on the caller."""
 
 PYTHON_CALL_NS = 500
+_MAY_THREAD_BYTES = 2**14  # BLAS and LAPACK keep smaller operands to one thread
 
 
 @define(eq=False, repr=False)
@@ -89,6 +91,9 @@ def bind(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...]
         cost = op.cost * max(spec.nbytes for spec in (*inputs, output)) / 4
     can_fail = op.kind is Kind.OPAQUE or (op.can_fail is not None and op.can_fail(*inputs))
     run = _plain_form(op, inputs, attributes, output)
+    may_use_blas = op.kind in (Kind.PRODUCT, Kind.OPAQUE) and not op.user_code
+    if may_use_blas and sum(spec.nbytes for spec in (*inputs, output)) >= _MAY_THREAD_BYTES:
+        run = guarded(run)
     inline = cost < HAND_OFF_NS and not op.user_code
     if op.overwrite is not None and output.nbytes / 16 > HAND_OFF_NS:
         inline = False  # it may have to copy its operand

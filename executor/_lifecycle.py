@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from . import _cancelling, _failures, _runner, cpu
+from . import _cancelling, _failures, _kernels, _runner, cpu
 from ._failures import Failure
 from ._functions import CoroutineJob
 from ._node import LOCK, Node
@@ -22,16 +22,22 @@ def install() -> None:
         # Loading the engine may import this. Its hook for after a fork fails if it is registered
         # while `_pause` waits for that loading.
         importlib.import_module("concurrent.futures.thread")
-        os.register_at_fork(before=_pause, after_in_parent=LOCK.release, after_in_child=_in_child)
+        os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_in_child)
 
 
 def _pause() -> None:
-    """Take LOCK, with no import or native kernel under way: BLAS hangs if forked in a product."""
+    """Take LOCK, with no import or native kernel under way."""
     LOCK.acquire()
     while _runner.computing:
         time.sleep(0.001)
     _runner.scheduler.finish_starting()
     cpu.finish_loading()
+    _kernels.pause()  # last, since the loader runs one
+
+
+def _resume() -> None:
+    _kernels.resume()
+    LOCK.release()
 
 
 def _in_child() -> None:
@@ -40,6 +46,7 @@ def _in_child() -> None:
         return Failure.unowed(error, node)
 
     LOCK._at_fork_reinit()  # type: ignore[attr-defined]
+    _kernels.resume()
     workers.reset()
     _runner.scheduler.reset()
     _runner.lingering.clear()
@@ -58,7 +65,7 @@ def _at_exit() -> None:
         # No thread may be in compiled code while Python unloads it.
         _pause()
         cpu.stop_threads()
-        LOCK.release()
+        _resume()
         _failures.report(everything=True)
 
 

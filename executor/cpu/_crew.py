@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from .._kernels import own
 from .._spec import Array
 from . import _layout as at
 from . import _memory, _native
@@ -94,14 +95,18 @@ class Crew:
         for seat in range(1, members + 1):
             if seat not in self._members:
                 self._hire(seat)
-        outcome: Any = _native.run(
-            table.address,
-            id(arrays),
-            id(np.ndarray),
-            _own_workspace.address,
-            self._address,
-            members,
-        )
+        try:
+            with own.lock:
+                outcome: Any = _native.run(
+                    table.address,
+                    id(arrays),
+                    id(np.ndarray),
+                    _own_workspace.address,
+                    self._address,
+                    members,
+                )
+        except SystemError:  # a loop set an exception, as SciPy's do under its own `errstate`
+            return False
         return bool(outcome == at.DONE)
 
     def _hire(self, seat: int) -> None:

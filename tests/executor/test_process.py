@@ -166,3 +166,27 @@ def test_fork_during_a_threaded_product_on_a_worker(script):
             assert eg.sum(product).numpy() == 600
     """)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@posix_only
+@pytest.mark.parametrize("product", ["matrix @ matrix", "traced(matrix).numpy()"])
+def test_fork_while_another_thread_runs_products_outside_a_batch(script, product):
+    done = script(f"""
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        matrix, same = eg.asarray(np.eye(128, dtype="f4")), eg.define_op(lambda x: x + 0)
+        traced, turns = eg.function(lambda x: same(x @ x @ x)), threading.Semaphore(0)
+        def multiply():
+            while True:
+                {product}
+                turns.release()
+        threading.Thread(target=multiply, daemon=True).start()
+        for _ in range(30):
+            turns = threading.Semaphore(0)
+            turns.acquire()
+            if (child := os.fork()) == 0:
+                os._exit(int(eg.sum(matrix @ matrix).numpy() != 128))
+            assert os.waitpid(child, 0)[1] == 0
+        os._exit(0)
+    """)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -1,0 +1,48 @@
+"""Keeps `fork` apart from native kernels: BLAS hangs if the process forks during a threaded call.
+
+Any thread runs this. Each has a lock of its own, so kernels never wait for one another.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+_joining = threading.RLock()  # guards `_locks`
+_locks: list[weakref.ref[Any]] = []
+_held: list[Any] = []  # by the thread that forks
+
+
+class _Own(threading.local):
+    """A thread holds `lock` while it runs a kernel."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        with _joining:
+            _locks[:] = [*(each for each in _locks if each()), weakref.ref(self.lock)]
+
+
+own = _Own()
+
+
+def guarded(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arrays: Any) -> Any:
+        with own.lock:
+            return kernel(*arrays)
+
+    return run
+
+
+def pause() -> None:
+    """Wait for the kernels under way, and let no other thread start one until `resume`."""
+    _joining.acquire()
+    _held.append(_joining)
+    for reference in _locks:
+        if (lock := reference()) is not None:
+            lock.acquire()
+            _held.append(lock)
+
+
+def resume() -> None:
+    while _held:
+        _held.pop().release()
