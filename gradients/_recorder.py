@@ -5,7 +5,6 @@ goes with the value. Each recorder keeps its note on a value there, and refers t
 weakly: a note lasts while some tensor or later note needs it, and no longer than its recorder.
 """
 
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 
 from .. import ops
 from .._ambient import Ambient, ambient, leave
+from .._node import LOCK
 from .._op import Attrs, Kind, Op
 from ..ops._device import Unplaced, stacked
 from ..ops._dispatch import apply, apply_binary, constant, prepare
@@ -24,7 +24,6 @@ from ._replay import replay
 from ._stand_ins import stand_in
 from ._table import Derivative, table
 
-_lock = threading.Lock()  # guards giving a shared tensor its history, and pruning
 _MIN_PRUNE_AT = 256
 
 
@@ -67,7 +66,7 @@ class Recorder:
 
     def mark(self, tensor: Tensor, note: Any) -> History:
         """`annotate` a tensor that other threads may be marking too."""
-        with _lock:
+        with LOCK:
             if tensor._history is None:
                 tensor._history = History()
         return self.annotate(tensor, note)
@@ -79,7 +78,7 @@ class Recorder:
         history[self] = note
         self.histories.append(weakref.ref(history))
         if len(self.histories) > self._prune_at:
-            with _lock:
+            with LOCK:
                 count = len(self.histories)  # another thread may append meanwhile
                 self.histories[:count] = [each for each in self.histories[:count] if each()]
             self._prune_at = _MIN_PRUNE_AT + 2 * len(self.histories)

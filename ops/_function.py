@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -167,13 +168,14 @@ class Function(Generic[P, R]):
         tensors: Sequence[Tensor],
         captured: Sequence[Tensor],
     ) -> Trace:
+        turn = os.getpid(), key  # in a forked child, the thread whose turn it was is gone
         try:
-            with self._turns.setdefault(key, threading.RLock()):
+            with self._turns.setdefault(turn, threading.RLock()):
                 trace = self._traces.get(key)
                 if trace is None:
                     trace = self._traces[key] = self._record(key, bound, given, tensors, captured)
         finally:
-            self._turns.pop(key, None)
+            self._turns.pop(turn, None)
         traces = self._traces
         del trace.watches[: -8 * MAX_TRACES]  # one trace may serve ever more keys
         trace.watches += [

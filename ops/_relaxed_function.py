@@ -1,6 +1,7 @@
 """Traced functions that serve many sizes: `input_signature`, `relax_shapes` and `TensorSpec`."""
 
 import inspect
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -44,7 +45,6 @@ class RelaxedFunction(Function[P, R]):
         self._signature, self._relax_shapes = signature, relax_shapes
         # A trace lasts while it is cached for one of the sizes that it serves.
         self._general: weakref.WeakKeyDictionary[Trace, list[Any]] = weakref.WeakKeyDictionary()
-        self._general_turn = threading.RLock()  # so that threads with other sizes share a trace
         if signature is None:
             return
         if not isinstance(signature, list | tuple) or not all(
@@ -143,7 +143,8 @@ class RelaxedFunction(Function[P, R]):
         axes = [free.get(at, ()) for at in plain]
         general = _loosened(key, iter(axes))
         arguments = [tensor for tensor in tensors if tensor not in set(captured)]
-        with self._general_turn:
+        # One turn for all sizes, so that threads with other sizes share a trace.
+        with self._turns.setdefault((os.getpid(),), threading.RLock()):
             for trace, old in list(self._general.items()):
                 if old == general and _serves(trace.graph, arguments):
                     return trace

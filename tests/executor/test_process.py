@@ -190,3 +190,27 @@ def test_fork_while_another_thread_runs_products_outside_a_batch(script, product
         os._exit(0)
     """)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@posix_only
+@pytest.mark.parametrize("relax", [False, True])
+def test_a_child_can_call_a_function_that_was_being_traced_at_fork(script, relax):
+    done = script(f"""
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        parent, tracing, forked = os.getpid(), threading.Event(), threading.Event()
+        @eg.function(relax_shapes={relax})
+        def double(x):
+            if os.getpid() == parent:
+                tracing.set()
+                forked.wait()
+            return 2 * x
+        threading.Thread(target=double, args=(eg.ones(2),)).start()
+        tracing.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            os._exit(int(double(eg.ones(2)).tolist() != [2, 2]))
+        forked.set()
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
