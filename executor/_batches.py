@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import cpu
-from ._ambient import quiet
+from ._ambient import Ambient, ambient, quiet
 from ._device import serving
 from ._failures import Failure, logger
 from ._node import Event, Node, count_references
@@ -79,6 +79,8 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
     assert call is not None
     if call.away:
         context.run(serving.set, queue)
+    if call.op.user_code:  # so that a wait in it that could never end is refused
+        context.run(ambient.set, Ambient(node=batch[0]))
     if len(batch) > 1:
         program, inputs = _program_of(batch)
         try:

@@ -173,3 +173,29 @@ def test_ufuncs_that_are_not_elementwise_on_numbers_are_refused():
         eg.define_op(np.frompyfunc(abs, 1, 1))
     with pytest.raises(TypeError, match="whole axes"):
         eg.define_op(np.vecdot)
+
+
+def test_an_op_that_waits_for_a_node_queued_behind_it_raises(gate):
+    later = []
+    stuck = eg.define_op(lambda x: later[0].numpy())
+    with eg.Executor() as executor:
+        shut = gate(executor)
+        result = stuck(eg.ones(2))
+        later.append(eg.ones(2) + 1)
+        shut.open()
+        with pytest.raises(eg.DeadlockError):
+            result.numpy(30)
+
+
+def test_a_ufunc_under_scipys_errstate_never_fails_with_the_engines_error(caplog):
+    import scipy.special
+
+    eg.cpu.warm_up()
+    gammaln = eg.define_op(scipy.special.gammaln)
+    with (
+        pytest.raises(scipy.special.SpecialFunctionError),
+        eg.Executor(mode="sync"),
+        scipy.special.errstate(all="raise"),
+    ):
+        gammaln(eg.asarray(np.zeros(400_000)))
+    assert not caplog.records
