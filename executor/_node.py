@@ -234,10 +234,8 @@ def resolve(source: Any, when: float) -> Any:
 def last_good(source: Any, failed: Node) -> Any:
     """What takes the place of a failed update of `source`, once the failure is delivered."""
     source = resolve(source, failed.seq)
-    if type(source) is Node and source.failure is failed.failure:
-        if source.is_update:
-            return source.previous
-        source.previous = None  # or a chain of dependents would pin one another
+    if type(source) is Node and source.failure is failed.failure and source.is_update:
+        return source.previous
     return source
 
 

@@ -220,12 +220,12 @@ def _prepare(head: Node) -> Event | None:
 
 
 def settle_failed(node: Node) -> None:
-    """Record a node's failure, and keep its first input in case it was an update. Needs LOCK."""
+    """Record a node's failure, and keep its first input if it was an update. Needs LOCK."""
     if node.done:
         return
     failure, queue = node.failure, node.queue
     assert failure is not None
-    if node.inputs and node.call is not None:
+    if node.is_update and node.inputs:
         node.previous = last_good(node.inputs[0], node)
     record(node)
     if node.parts is not None:

@@ -5,7 +5,7 @@ from ._batches import only_reader
 from ._call import HAND_OFF_NS
 from ._clients import loop_library
 from ._failures import deliver, record
-from ._node import LOCK, Node, now
+from ._node import LOCK, Node, last_good, now
 from ._queue import Queue, Ticket
 from ._runner import PATIENCE_NS, drive, kick, linger, lingering, scheduler
 from ._status import ClosedError, QueueFullError
@@ -169,9 +169,11 @@ def closed_error(queue: Queue) -> ClosedError:
     return ClosedError(f"executor {queue.name!r} is closed; submit to another")
 
 
-def mark_update(node: Node) -> None:
-    """Let the node's first input take its place if it fails, once the failure is delivered."""
+def mark_update(node: Node, before: object) -> None:
+    """Let `before`, its first input, take the node's place once its failure is delivered."""
     with LOCK:
         node.is_update = True
-        if node.done and node.failure is not None and not node.queue.synchronous:
-            record(node)
+        if node.done and node.failure is not None:
+            node.previous = last_good(before, node)
+            if not node.queue.synchronous:
+                record(node)

@@ -170,7 +170,7 @@ def update(base: Tensor, op: Op, /, *given: Any, **settings: Any) -> None:
         else:
             result = apply(op, base, *operands, **settings)
         if type(result._source) is Node:
-            mark_update(result._source)
+            mark_update(result._source, base._source)
             if result._history is not None and base._history:
                 result._history.previous = base._history
         if base._spec.known and not result._spec.known:

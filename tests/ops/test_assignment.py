@@ -197,3 +197,13 @@ def test_a_0d_integer_tensor_indexes_as_an_integer_does(gate, queued):
     if shut:
         shut.open()
     assert [x.tolist() for x in results] == [x.tolist() for x in program(np)]
+
+
+def test_a_failed_op_that_updates_nothing_lets_go_of_its_operand():
+    x = eg.asarray(np.ones(1000))
+    memory = weakref.ref(x.numpy().base)
+    failed = eg.take(x, eg.asarray([5000]))
+    del x
+    with pytest.raises(IndexError):
+        failed.numpy()
+    assert memory() is None
