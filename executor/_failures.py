@@ -114,6 +114,7 @@ class Account:
 
 _open: dict[Failure, None] = {}
 overflow: list[Failure] = []
+last_delivery = 0
 _NOBODY = Client(logger)  # delivering to it strikes only the accounts that need no delivery
 
 
@@ -180,7 +181,8 @@ def _skip_effects(queue: "Queue", client: Client, by: Failure, after: int, befor
 
 def deliver(failure: Failure, client: Client | None) -> None:
     """Note that `failure` is being raised in `client`, or, with None, that everyone has had it."""
-    when = now()
+    global last_delivery
+    when = last_delivery = now()
     failure.seen_at = min(failure.seen_at, when)
     if client is None:
         failure.closed_at = min(failure.closed_at, when)

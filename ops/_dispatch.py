@@ -158,7 +158,7 @@ def prepare(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[A
             operand = ops.asarray(operand)
         source = operand._source
         if type(source) is not ndarray or not operand._spec.known:
-            if type(source) is not Node or source.done:
+            if type(source) is not Node or source.done or operand._aliases is not None:
                 source = operand._current()
             ready = ready and type(source) is ndarray
         key.append(operand._spec)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .. import _failures
 from .._device import CPU, Device, DeviceLike, find_device
 from .._handle import Handle, fetch, wait_for
 from .._node import Node
@@ -44,7 +45,10 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
     def _current(self) -> Any:
         source = self._source
         if type(source) is Node and type(self._aliases) is _aliasing.View:
-            self._aliases.base._current()  # which may find that a write to it has been undone
+            base = self._aliases.base._current()  # which may find a write to it undone
+            pending_write = type(base) is Node and base.is_update and not base.done
+            if pending_write and source.seq < _failures.last_delivery:
+                self._source = _aliasing.STALE  # that may be undone too, but only for later ops
             source = self._source
         if source is _aliasing.STALE:
             _aliasing.refresh(self)

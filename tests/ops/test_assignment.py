@@ -207,3 +207,20 @@ def test_a_failed_op_that_updates_nothing_lets_go_of_its_operand():
     with pytest.raises(IndexError):
         failed.numpy()
     assert memory() is None
+
+
+@pytest.mark.parametrize("writes_again", [False, True])
+def test_a_view_pending_behind_a_failed_write_works_after_delivery(gate, writes_again):
+    x, other = eg.zeros(4), eg.Executor()
+    shut = gate(other)
+    x[eg.asarray([9])] = 1
+    with other.scope():
+        if writes_again:
+            x[0] = 3
+        view = x[:2]
+    with pytest.raises(IndexError):
+        eg.sync()
+    with other.scope():
+        later = view + 1
+    shut.open()
+    assert later.tolist() == [1, 1]
