@@ -154,10 +154,13 @@ def update(base: Tensor, op: Op, /, *given: Any, **settings: Any) -> None:
     if isinstance(base, ops.Variable):
         base._write(op, given, settings)
         return
-    if type(base._aliases) is Views and base._aliases.variable is not None:
-        base._aliases.variable._write(op, given, settings)
     if (tracer := current_tracer()) is not None:
         tracer.before_assignment(base)
+    if type(base._aliases) is Views and (variable := base._aliases.variable) is not None:
+        variable._write(op, given, settings)
+        base._become(variable._read())  # a write of its own would fail a second time
+        expire_views(base)
+        return
     operands = brought_to(base._spec.device, op, given)
     if base._aliases is not None and ambient.get().interceptors:
         _merge_watched_views(base)

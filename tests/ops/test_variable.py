@@ -327,3 +327,22 @@ def test_a_write_through_a_view_reaches_the_variable():
         return np.asarray(w)
 
     assert np.array_equal(program(eg.Variable(np.ones((2, 3)))), program(np.ones((2, 3))))
+
+
+def test_a_write_through_a_view_fails_once():
+    w = eg.Variable(np.zeros((2, 2)))
+    w[0][eg.asarray([9])] = 1
+    with pytest.raises(IndexError):
+        w.numpy()
+    eg.sync()
+    assert not w.numpy().any()
+
+
+def test_a_view_does_not_show_a_write_through_it_that_was_skipped():
+    w = eg.Variable(np.zeros((2, 2)))
+    row = w[0]
+    eg.take(eg.ones(2), 5)
+    row[0] = 1
+    with pytest.raises(IndexError):
+        eg.sync()
+    assert row.tolist() == w[0].tolist() == [0, 0]
