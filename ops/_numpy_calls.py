@@ -16,7 +16,7 @@ from ._dispatch import apply
 from ._dtypes import UnsupportedDTypeError
 from ._elementwise import compare
 from ._numpy_equivalents import equivalent_of
-from ._operators import store
+from ._operators import check_ahead, store
 from ._tensor import Tensor
 from ._ufuncs import is_elementwise, op_of_ufunc
 from ._variable import Variable
@@ -47,6 +47,8 @@ def call_ufunc(
         return NotImplemented
     if _are_plain(others) and all(isinstance(output, Tensor) for output in outputs):
         settings = {key: value for key, value in kwargs.items() if key != "out"}
+        if outputs and method == "__call__" and not settings and _has_op(ufunc):
+            _attempt(check_ahead, (op_of_ufunc(ufunc), inputs, outputs), {"broadcasts": True})
         results = _attempt(_ufunc_as_op, (ufunc, method, inputs, settings), {})
         if results is not NotImplemented:
             if not outputs:

@@ -1,23 +1,28 @@
 """Python's operators on tensors. Importing this module puts them on `Tensor`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._ambient import strict_errstate
 from .._op import Op
 from .._spec import Spec
 from . import _elementwise as ew
-from ._aliasing import View, update
+from ._aliasing import View, locate, update
+from ._device import Unplaced
 from ._dispatch import apply, apply_binary, prepare
 from ._lengths import Length
 from ._products import MATMUL, matmul
+from ._symbols import current_tracer
 from ._tensor import Tensor
 
 Binary: TypeAlias = Callable[[Any, Any], Any]
 
 _COMMON = frozenset({Tensor, bool, int, float, complex, np.ndarray, list, tuple})
+# For the functions that choose their op, one whose result has the same shape and dtype.
+_LIKE: dict[Binary, Op] = {ew.pow: ew.POW, ew.floor_divide: ew.FLOOR_DIVIDE}
 
 
 def _is_foreign(other: object) -> bool:
@@ -66,6 +71,7 @@ def _in_place(function: Binary, op: Op | None) -> Binary:
             if keeps_spec(op, self._spec, kind):
                 update(self, op, other)
                 return self
+        check_ahead(op or _LIKE[function], (self, other), [self])
         store(function.__name__, function(self, other), self)
         return self
 
@@ -86,6 +92,18 @@ def keeps_spec(op: Op, target: Spec, other: Spec | type) -> bool:
     return all(
         getattr(output, key) == getattr(target, key) for key in ("dtype", "shape", "strides")
     )
+
+
+def check_ahead(
+    op: Op, operands: Sequence[Any], targets: Sequence[Tensor], *, broadcasts: bool = False
+) -> None:
+    """Raise what `store` would before `op` is queued, if that could leave a late error as well."""
+    if (op.can_fail is not None or strict_errstate()) and current_tracer() is None:
+        with Unplaced():
+            output = prepare(op, operands, {})[0].output
+        for spec, target in zip(output.parts or [output], targets, strict=True):
+            locate(target)
+            check_storable(op.name, Tensor(None, spec), target, broadcasts)
 
 
 def store(name: str, result: Tensor, target: Tensor, *, broadcasts: bool = False) -> None:

@@ -1,3 +1,4 @@
+import operator
 import weakref
 
 import numpy as np
@@ -224,3 +225,16 @@ def test_a_view_pending_behind_a_failed_write_works_after_delivery(gate, writes_
         later = view + 1
     shut.open()
     assert later.tolist() == [1, 1]
+
+
+def test_a_result_that_cannot_be_stored_leaves_no_late_error():
+    x, exponents = eg.asarray([1, 2], dtype=eg.uint8), eg.asarray([-1, 2])
+    with pytest.raises(TypeError, match="cannot be stored"):
+        x **= exponents
+    with pytest.raises(ValueError, match="does not fit"):
+        np.power(eg.stack([exponents] * 2), exponents, out=exponents)
+    with pytest.raises(ValueError, match="read-only"):
+        operator.ipow(eg.broadcast_to(exponents, (2, 2)), exponents)
+    with np.errstate(all="raise"), pytest.raises(TypeError, match="cannot be stored"):
+        x /= 0
+    eg.sync()
