@@ -4,7 +4,6 @@ Fusion and buffer planning depend on sizes, so they are the engine's.
 """
 
 import contextvars
-import threading
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
@@ -12,6 +11,7 @@ import attrs
 import numpy as np
 
 from .._call import Call
+from .._node import LOCK
 from .._op import Kind
 from .._spec import Array, placed, spec_like
 from .._steps import Formula, Step, find
@@ -25,40 +25,45 @@ Pass: TypeAlias = Callable[[Graph], Graph | None]
 _MAX_FOLDED = 1 << 16  # bytes that a folded step reads and writes
 _MAX_FOLDED_IN_ALL = 1 << 22
 
-_lock = threading.Lock()  # guards replacing `_registered`
-_registered: tuple["Registration", ...] = ()
+_registered: tuple["Registration", ...] = ()  # LOCK guards replacing it
+_entered = contextvars.ContextVar[tuple["Registration", ...]]("entered", default=())
 _in_pass = contextvars.ContextVar("in_pass", default=False)
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Registration:
-    """A registered pass. As a context manager, it is removed on leaving."""
+    """A registered pass. As a context manager, it applies only to what that block traces."""
 
     function: Pass
+    _is_scoped: bool = attrs.field(default=False, init=False)
 
     def remove(self) -> None:
         global _registered
-        with _lock:
+        with LOCK:
             _registered = tuple(each for each in _registered if each is not self)
 
     def __enter__(self) -> Self:
+        self._is_scoped = True
+        _entered.set((*_entered.get(), self))
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
+        _entered.set(tuple(each for each in _entered.get() if each is not self))
 
 
 def register_pass(function: Pass, /) -> Registration:
     """Run `function` once on each graph that is traced from now on, in any thread.
 
     It returns the graph to use instead, or None to leave it as it is. Passes run in the order that
-    they were registered, and before the built-in ones.
+    they were registered, and before the built-in ones. With `with register_pass(...):` it runs only
+    on the graphs that the block traces.
     """
     global _registered
     if not callable(function):
         raise TypeError(f"a pass is a function of a graph, not {function!r}")
     registration = Registration(function)
-    with _lock:
+    with LOCK:
         _registered = (*_registered, registration)
     return registration
 
@@ -69,7 +74,8 @@ def optimize(graph: Graph) -> Graph:
         token = _in_pass.set(True)
         try:
             for registration in _registered:
-                graph = _run_pass(registration.function, graph)
+                if not registration._is_scoped or registration in _entered.get():
+                    graph = _run_pass(registration.function, graph)
         finally:
             _in_pass.reset(token)
     return simplify(graph)

@@ -1,5 +1,7 @@
 """Looking at graphs, calling them, editing them, and passes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -225,3 +227,11 @@ def test_the_failure_of_a_pass_reaches_the_caller(bad, error):
     finally:
         registration.remove()
     np.testing.assert_array_equal(traced(X), -X)
+
+
+def test_a_pass_in_a_with_block_leaves_other_threads_alone():
+    seen = []
+    with eg.register_pass(lambda graph: seen.append(graph.name)), ThreadPoolExecutor(1) as pool:
+        pool.submit(eg.function(eg.sin), eg.ones(2)).result()
+        eg.function(eg.cos)(eg.ones(2))
+    assert seen == ["cos"]
