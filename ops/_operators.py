@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._ambient import strict_errstate
-from .._op import Op
+from .._op import Op, registry
 from .._spec import Spec
 from . import _elementwise as ew
 from ._aliasing import View, locate, update
@@ -21,8 +21,6 @@ from ._tensor import Tensor
 Binary: TypeAlias = Callable[[Any, Any], Any]
 
 _COMMON = frozenset({Tensor, bool, int, float, complex, np.ndarray, list, tuple})
-# For the functions that choose their op, one whose result has the same shape and dtype.
-_LIKE: dict[Binary, Op] = {ew.pow: ew.POW, ew.floor_divide: ew.FLOOR_DIVIDE}
 
 
 def _is_foreign(other: object) -> bool:
@@ -71,7 +69,8 @@ def _in_place(function: Binary, op: Op | None) -> Binary:
             if keeps_spec(op, self._spec, kind):
                 update(self, op, other)
                 return self
-        check_ahead(op or _LIKE[function], (self, other), [self])
+        # A function that chooses its op gives the shape and dtype that the one of its name does.
+        check_ahead(op or registry[function.__name__], (self, other), [self])
         store(function.__name__, function(self, other), self)
         return self
 
