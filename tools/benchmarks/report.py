@@ -32,6 +32,7 @@ ROWS = {
     "service": "service:service",
     "gpu-elementwise": "gpu:elementwise",
     "gpu-dispatch": "gpu:dispatch",
+    "programs": "programs:programs",
     "start": "executors:start",
     "memory": "scaling:memory",
     "flatness": "scaling:flatness",
