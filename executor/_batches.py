@@ -170,4 +170,4 @@ def only_reader(node: Node) -> bool:
     if count_references(node.inputs)[0]:
         return False
     array = node.inputs[0]
-    return type(array) is np.ndarray and array.base is None and array.flags.writeable
+    return type(array) is np.ndarray and cpu.is_private(array)

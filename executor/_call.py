@@ -17,6 +17,7 @@ from ._device import CPU, Device
 from ._kernels import guarded
 from ._matmul import plain_product
 from ._op import MAPS, Attrs, Kind, Op, register
+from ._outlines import Outline
 from ._placement import device_for, local_spec, place, split_by_device
 from ._program import Body
 from ._spec import UNKNOWN, Array, Spec, placed, spec_following, spec_like, spec_of, spec_of_parts
@@ -44,6 +45,7 @@ class Call:
     local: "Call | None" = None  # the same call with no devices, if it follows its operands to one
     site: Device | None = None  # the device whose `run` computes it, unless that is the host
     away: bool = False  # it involves such a device, so it may block and only `run` can compute it
+    outline: Outline | None = None
     nbytes: int = field(init=False)  # of the operands and the result, as `Spec.weight`
     quick: Callable[..., Any] = field(init=False)  # what a caller runs instead of `run`
 
@@ -89,7 +91,9 @@ def bind(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...]
         cost = op.cost(*inputs, **attributes)
     else:
         cost = op.cost * max(spec.nbytes for spec in (*inputs, output)) / 4
-    can_fail = op.kind is Kind.OPAQUE or (op.can_fail is not None and op.can_fail(*inputs))
+    outline = op.outline(*inputs, **attributes) if op.outline and output.size else None
+    opaque = op.kind is Kind.OPAQUE and outline is None
+    can_fail = opaque or (op.can_fail is not None and op.can_fail(*inputs))
     run = _plain_form(op, inputs, attributes, output)
     may_use_blas = op.kind in (Kind.PRODUCT, Kind.OPAQUE) and not op.user_code
     if may_use_blas and sum(spec.nbytes for spec in (*inputs, output)) >= _MAY_THREAD_BYTES:
@@ -97,7 +101,8 @@ def bind(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...]
     inline = cost < HAND_OFF_NS and not op.user_code
     if op.overwrite is not None and output.nbytes / 16 > HAND_OFF_NS:
         inline = False  # it may have to copy its operand
-    return Call(op, attributes, inputs, output, run, cost + PYTHON_CALL_NS, inline, not can_fail)
+    cost += PYTHON_CALL_NS
+    return Call(op, attributes, inputs, output, run, cost, inline, not can_fail, outline=outline)
 
 
 def _bind_body(op: Op, inputs: tuple[Spec, ...], attributes: Attrs, body: Body) -> Call:

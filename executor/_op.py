@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import attrs
 import numpy as np
 
+from ._outlines import Outline
 from ._spec import DType
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Kind(enum.Enum):
     PRODUCT = enum.auto()  # a matrix product, with NumPy's rules for batches and vectors
     VIEW = enum.auto()  # other strides on the operand's memory
     COMPOSITE = enum.auto()  # stands for a program of other ops
-    OPAQUE = enum.auto()  # only `reference` can compute it
+    OPAQUE = enum.auto()  # only `reference` can compute it, unless it has an `outline`
 
 
 MAPS = frozenset({Kind.ELEMENTWISE, Kind.CAST, Kind.SELECT})
@@ -53,7 +54,9 @@ class Op:
             `(*specs, **attrs)` giving nanoseconds. A rough figure is enough.
         promote: `(*dtypes)` gives the dtype of each operand. It is told `int`, `float` or `complex`
             for a Python scalar. Without it, scalars take their default dtypes.
-        can_fail: `(*specs)` says whether some values make it raise. Opaque ops always may.
+        can_fail: `(*specs)` says whether some values make it raise. Opaque ones may, by default.
+        outline: `(*specs, **attrs)` gives None, or the `Outline` of an opaque call, which then
+            cannot fail and may run inside a batch.
         exact: the result is correctly rounded, so NumPy's choice of loop cannot change it.
         overwrite: like `reference`, but writes into its first operand, which nothing else can see.
             It must write nothing if it raises, and do no harm if repeated. `cost` is for this form.
@@ -74,6 +77,7 @@ class Op:
     cost: float | Callable[..., float] = 1.0
     promote: Callable[..., tuple[DType, ...]] | None = None
     can_fail: Callable[..., bool] | None = None
+    outline: Callable[..., Outline | None] | None = None
     exact: bool = False
     overwrite: Callable[..., Any] | None = None
     shaped_like: int | None = None

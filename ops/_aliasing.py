@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from .. import _probes, ops
+from .. import _probes, cpu, ops
 from .._ambient import ambient, defaults, enter, leave, quiet, strict_errstate
 from .._call import HAND_OFF_NS
 from .._node import Node, count_references
@@ -211,7 +211,7 @@ def _overwrite_now(base: Tensor, op: Op, operands: Sequence[Any], settings: Attr
         return False
     if count_references(sources[:1])[0] > 2:  # those from `sources` and from `base`
         return False
-    if sources[0].base is not None or not sources[0].flags.writeable:
+    if not cpu.is_private(sources[0]):
         return False
     assert op.overwrite is not None
     forget_copies(sources[0])

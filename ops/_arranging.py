@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any, Literal, SupportsIndex, get_args
 
 import numpy as np
 
 from .. import ops
 from .._op import Op
+from .._outlines import Box, Boxes, framed
 from .._spec import UNKNOWN, Array, DType, Shape, Spec
 from ._aliasing import take_view
 from ._axes import Ints, int_tuple, one_axis, with_length
@@ -34,6 +36,12 @@ def _concat_rule(*arrays: Spec, axis: int) -> tuple[Shape, DType]:
     return with_length(first.shape, axis, length), np.result_type(*{x.dtype for x in arrays})
 
 
+def _concat_outline(*arrays: Spec, axis: int) -> Boxes:
+    origin, starts = (0,) * arrays[0].ndim, accumulate((x.shape[axis] for x in arrays), initial=0)
+    corners = (with_length(origin, axis, start) for start in starts)
+    return Boxes([Box(index, next(corners), x.shape) for index, x in enumerate(arrays)])
+
+
 def _join_example(draw: Sampler) -> Example:
     shape, dtype = draw.shape(min_dims=1), draw.dtype()
     arrays = [draw.array(shape, dtype) for _ in range(draw.choice([1, 2, 3]))]
@@ -44,6 +52,7 @@ CONCAT = opaque(
     "concat",
     lambda *arrays, axis: np.concatenate(arrays, axis),
     _concat_rule,
+    outline=_concat_outline,
     cost=CHEAP,
     example=_join_example,
 )
@@ -221,13 +230,28 @@ def _pad_rule(x: Spec, fill: Spec, *, widths: Widths, mode: PadMode) -> tuple[Sh
     return _padded(x.shape, widths), x.dtype
 
 
+def _pad_outline(x: Spec, fill: Spec, *, widths: Widths, mode: PadMode) -> Boxes | None:
+    if mode != "constant" or fill.dtype != x.dtype:
+        return None
+    middle = Box(0, tuple([before for before, _ in widths]), x.shape)
+    return framed(_padded(x.shape, widths), middle, 1, in_place=False)
+
+
 def _pad_example(draw: Sampler) -> Example:
     x = draw.array(draw.shape(min_side=1), draw.dtype())
     widths = tuple((draw.choice(range(4)), draw.choice(range(4))) for _ in x.shape)
     return [x, draw.array((), x.dtype)], {"widths": widths, "mode": draw.choice(get_args(PadMode))}
 
 
-PAD = opaque("pad", _pad, _pad_rule, cost=0.5, promote=lambda x, _: (x, x), example=_pad_example)
+PAD = opaque(
+    "pad",
+    _pad,
+    _pad_rule,
+    outline=_pad_outline,
+    cost=0.5,
+    promote=lambda x, _: (x, x),
+    example=_pad_example,
+)
 
 
 def pad(

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._call import stand_in
 from .._op import registry
+from .._outlines import Box, Boxes, framed
 from .._spec import UNKNOWN, Array, DType, Shape, Spec, spec_following
 from ._aliasing import Step, View, detached, locate, retrace, take_pick, take_view, update
 from ._axes import one_axis, with_length
@@ -26,6 +27,7 @@ from ._keys import (
     check_bounds,
     numpy_key,
     selected_shape,
+    view_key,
 )
 from ._lengths import as_index, relaxed_traces
 from ._shapes import SLICE, flattened
@@ -239,6 +241,26 @@ def _assign_cost(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], k
     )
 
 
+def _assign_outline(
+    x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], key: Key
+) -> Boxes | None:
+    """Only for a box of half of `x` or more: a smaller one is better written in place."""
+    if indices or value.dtype != x.dtype or any(name != SLICE.name for name, _ in path):
+        return None
+    spans = list(map(range, x.shape))
+    for each in (*(dict(settings)["key"] for _, settings in path), key):
+        if not all(type(entry) is tuple or entry == ELLIPSIS for entry in each):
+            return None
+        items = list(view_key(each))
+        at = items.index(...)
+        items[at : at + 1] = [slice(None)] * (x.ndim + 1 - len(items))
+        spans = [span[item] for span, item in zip(spans, items, strict=True)]
+    box = Box(1, tuple([span.start for span in spans]), tuple(map(len, spans)))
+    if any(span.step != 1 for span in spans) or 2 * math.prod(box.shape) < x.size:
+        return None
+    return framed(x.shape, box, 0, in_place=True)
+
+
 def _assign_example(draw: Sampler) -> Example:
     x, indices, axis = _draw_selection(draw)
     indices = np.unique(indices % x.shape[axis])
@@ -252,6 +274,7 @@ ASSIGN = opaque(
     _assign,
     _assign_rule,
     overwrite=_overwrite,
+    outline=_assign_outline,
     promote=lambda x, value, *indices: (x, x, *indices),
     cost=_assign_cost,
     example=_assign_example,

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from .. import ops
 from .._op import Op
+from .._outlines import Lines
 from .._spec import Array, DType, Shape, Spec
 from ._arranging import ROLL
 from ._axes import int_tuple, sorted_axes, with_length
@@ -52,6 +53,17 @@ _OPPOSITE: dict[str | None, Norm] = {
 }
 
 
+class _Witness:
+    """Given as a transform's `out`, it is told which gufunc NumPy would call, and with what."""
+
+    def __array_ufunc__(
+        self, gufunc: np.ufunc, method: str, x: Array, factor: Any, **settings: Any
+    ) -> Lines:
+        kind = int if type(factor) is int else factor.dtype
+        dtypes = gufunc.resolve_dtypes((x.dtype, kind, None))
+        return Lines(gufunc, dtypes, factor, settings["axes"][0][0])
+
+
 def _transform(name: str) -> Op:
     """NumPy's transform of this name along one axis. `n` is None for the input's own length."""
 
@@ -70,6 +82,11 @@ def _transform(name: str) -> Op:
         shape = with_length(x.shape, axis, n // 2 + 1 if name == "rfft" else n)
         return shape, transform(np.zeros(2, x.dtype), n=None, axis=0, norm=norm).dtype
 
+    def outline(x: Spec, *, n: int | None, axis: int, norm: Norm) -> Lines:
+        stand_in = np.broadcast_to(np.zeros((), x.dtype), x.shape)
+        lines: Lines = getattr(np.fft, name)(stand_in, n, axis, norm, _Witness())
+        return lines
+
     def cost(x: Spec, **attrs: Any) -> float:
         shape, _ = rule(x, **attrs)
         return 3000 + 0.6 * math.prod(shape) * math.log2(2 * shape[attrs["axis"]])
@@ -80,7 +97,7 @@ def _transform(name: str) -> Op:
         norm = draw.choice(["backward", "ortho", "forward"])
         return [x], {"n": n, "axis": draw.axis(x.shape), "norm": norm}
 
-    return opaque(name, transform, rule, cost=cost, example=example)
+    return opaque(name, transform, rule, outline=outline, cost=cost, example=example)
 
 
 FFT, IFFT, RFFT, IRFFT = map(_transform, ["fft", "ifft", "rfft", "irfft"])

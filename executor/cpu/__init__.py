@@ -114,7 +114,7 @@ def warm_up() -> bool:
     return _loaded is not None
 
 
-allocate, release_memory = _memory.allocate, _memory.release
+allocate, is_private, release_memory = _memory.allocate, _memory.is_private, _memory.release
 
 
 def finish_loading() -> None:

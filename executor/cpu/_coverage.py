@@ -9,6 +9,7 @@ from .._op import Kind
 from .._spec import DType, Spec
 from . import _layout as at
 from ._loops import is_compilable, numpy_loop
+from ._outlined import covers_outline
 
 
 @lru_cache(maxsize=8192)
@@ -18,6 +19,8 @@ def covers(call: Call) -> bool:
         return all(covers(each) for each, _ in call.body.program.instructions)
     if not call.batchable or not all(spec.size for spec in (*inputs, output)):
         return False
+    if call.outline is not None:
+        return covers_outline(call)
     if op.kind is Kind.VIEW:
         return True
     if op.kind is Kind.CAST:
@@ -37,7 +40,9 @@ def covers(call: Call) -> bool:
     if len(inputs) == 1 or (op.exact and output.dtype.kind != "c") or output.dtype.kind in "biu":
         return True
     # Some loops, such as power's, take a short cut for an operand that stays put. Whether a
-    # broadcast operand does is up to NumPy's buffering.
+    # broadcast operand does is up to NumPy's buffering, unless it moves along the innermost axis.
+    if all(spec.contiguous and (spec.ndim == 0 or spec.shape[-1] > 1) for spec in inputs):
+        return True
     return all(spec.ndim == 0 or _moves_everywhere(spec, output) for spec in inputs)
 
 

@@ -20,7 +20,8 @@ from .._stages import Lowered
 from . import _layout as at
 from ._coverage import fold_shape
 from ._loops import Loop, convert, numpy_loop, outside_range_of, own_loop, select
-from ._table import Grid, Instruction, Operand, Port, Stage
+from ._outlined import stages_of
+from ._table import Grid, Instruction, Operand, Port, Stage, coalesce, immediate
 
 _BLOCK_BYTES = 8192  # of one value
 # A sweep over more than the caches hold, with work enough to hide it behind, prefetches. That took
@@ -47,28 +48,14 @@ def lower(group: Program, beside_blas: bool) -> Lowered:
         sharing = at.BLAS_THREADS if cost > _SHARE_WITH_BLAS_NS else at.NOBODY
     else:
         sharing = at.CREW if cost > _SHARE_NS else at.NOBODY
+    if calls[0].outline is not None:
+        sources = [~slot for slot in group.instructions[0][1]]
+        return Lowered(stages_of(calls[0], sources, len(group.inputs), sharing))
     sweep = _Sweep(group)
     stages = [Stage(sweep.grid, sweep.instructions, sharing, sweep.set_up)]
     if sweep.ending:
         stages.append(Stage(Grid((), 1, 1, 1, 1), sweep.ending))
     return Lowered(stages, sweep.temporary_bytes)
-
-
-def _coalesce(
-    lengths: Sequence[int], strides: Sequence[Shape]
-) -> tuple[list[int], list[list[int]]]:
-    """Merge neighbouring axes that every operand walks as one."""
-    merged, kept = list[int](), list[int]()
-    for axis, length in enumerate(lengths):
-        if length == 1:
-            continue
-        if kept and all(each[kept[-1]] == each[axis] * length for each in strides):
-            merged[-1] *= length
-            kept[-1] = axis
-        else:
-            merged.append(length)
-            kept.append(axis)
-    return merged, [[each[axis] for axis in kept] for each in strides]
 
 
 def _product(group: Program, shared: bool) -> Stage:
@@ -85,7 +72,7 @@ def _product(group: Program, shared: bool) -> Stage:
     )
     batch = split.batch
     outer = [broadcast_strides(x, len(batch) + 2)[:-2] if batch else () for x in (left, right)]
-    lengths, strides = _coalesce(batch, [*outer, call.output.strides[: len(batch)]])
+    lengths, strides = coalesce(batch, [*outer, call.output.strides[: len(batch)]])
     if split.strip < m:
         extent, grid = at.STRIP, Grid(tuple(lengths), m, 1, split.strip, 1)
         strides = [
@@ -159,9 +146,9 @@ class _Sweep:
                 self._walk(slot, spec, sweep.order)
                 for slot, spec in zip(self._bindings, specs, strict=True)
             ]
-            lengths, strides = _coalesce([sweep.shape[axis] for axis in sweep.order], walked)
+            lengths, strides = coalesce([sweep.shape[axis] for axis in sweep.order], walked)
             if sweep.role is Role.ROWS:  # the last axis stays whole, and apart
-                lengths, strides = _coalesce(
+                lengths, strides = coalesce(
                     [sweep.shape[axis] for axis in sweep.order[:-1]], walked
                 )
                 lengths.append(sweep.shape[-1])
@@ -338,8 +325,7 @@ class _Sweep:
         # As NumPy does: start from the identity or, if there is none, from the first element.
         first, skip = value.port, int(ufunc.identity is None)
         if not skip:
-            identity = np.asarray(ufunc.identity).astype(dtype).tobytes().ljust(8, b"\0")
-            first = Port(at.IMMEDIATE, int(np.frombuffer(identity, np.int64)[0]), dtype.itemsize)
+            first = immediate(ufunc.identity, dtype)
         self._emit(None, [_Value(first, dtype, False), attrs.evolve(result, port=total)], at.COPY)
         rest = value.port._replace(
             offset=value.port.offset + skip * (self._depth_stride or dtype.itemsize)
@@ -351,7 +337,9 @@ class _Sweep:
             fold = {"depth": self._depth - skip, "depth_stride": self._depth_stride}
         else:
             fold = {"skip": skip}
-        self.instructions.append(Instruction(at.CALL, at.EACH_ROW, operands, loop, **fold))  # type: ignore[arg-type]
+        short = self.grid.columns < at.SHORT_SUM and rest.column_stride == dtype.itemsize
+        opcode = at.SUM if short and ufunc is np.add and dtype.kind == "f" else at.CALL
+        self.instructions.append(Instruction(opcode, at.EACH_ROW, operands, loop, **fold))  # type: ignore[arg-type]
 
     def _join_leaves(self, ufunc: np.ufunc, leaves: Port, result: _Value) -> None:
         """Combine the blocks' totals pairwise, as NumPy's own recursion would."""

@@ -75,6 +75,15 @@ def _add(nbytes: int, dead: list[int]) -> Array:
     return buffer
 
 
+def is_private(array: Array) -> bool:
+    """Whether `array` may be written to, and no other array can see its memory."""
+    if array.base is None:
+        return array.flags.writeable
+    with _lock:
+        pooled = id(array.base) in map(id, _buffers)
+        return pooled and count_references([array.base])[0] == 2 and array.flags.writeable
+
+
 def release() -> None:
     with _lock:
         _buffers.clear()

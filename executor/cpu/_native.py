@@ -29,6 +29,9 @@ _IDLE_MICROSECONDS = 1_000_000
 _BITES = 32  # in how many a thread takes its share of a stage
 
 _LAYOUT = zlib.crc32(repr([item for item in vars(at).items() if item[0].isupper()]).encode())
+_SHORT_RUN = 12  # shorter runs are copied a column at a time
+_LEVELS = 128  # of a narrow sum, which stay in cache while its columns take turns
+
 _WORD = ir.IntType(64)
 _INT = numba.int64
 
@@ -120,9 +123,25 @@ def _copy_items(load: Any, store: Any, size: int, source: int, step: int, to: in
             store(to + index * size, load(source + index * step))
 
 
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _copy_down(load: Any, store: Any, source: int, down: int, to: int, gap: int, n: int) -> None:
+    for index in range(n):
+        store(to + index * gap, load(source + index * down))
+
+
 @_compiled(5)
 def _copy(instruction: int, source: int, to: int, runs: int, n: int) -> int:
     size, step = _word(instruction, at.CORE), _word(instruction, at.STEPS_AT)
+    down, gap = _word(instruction, at.ROW_STEPS), _word(instruction, at.ROW_STEPS + 1)
+    if n < min(runs, _SHORT_RUN) and (size == 4 or size == 8):
+        for index in range(n):
+            if size == 4:
+                _copy_down(
+                    _load32, _store32, source + index * step, down, to + 4 * index, gap, runs
+                )
+            else:
+                _copy_down(_load, _store, source + index * step, down, to + 8 * index, gap, runs)
+        return 0
     for _ in range(runs):
         if size == 4:
             _copy_items(_load32, _store32, 4, source, step, to, n)
@@ -136,8 +155,65 @@ def _copy(instruction: int, source: int, to: int, runs: int, n: int) -> int:
             for index in range(n):
                 _store(to + 16 * index, _load(source + index * step))
                 _store(to + 16 * index + 8, _load(source + index * step + 8))
-        source += _word(instruction, at.ROW_STEPS)
-        to += _word(instruction, at.ROW_STEPS + 1)
+        source += down
+        to += gap
+    return 0
+
+
+def _pointer_to(item: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+    return intrinsic(lambda context, address: (numba.types.CPointer(item)(_INT), lower))
+
+
+_floats, _doubles = _pointer_to(numba.float32), _pointer_to(numba.float64)
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _sum_along(items: Any, instruction: int, total: int, source: int, runs: int, n: int) -> None:
+    """NumPy's pairwise sum of under 16 numbers: the first eight as a tree, the rest in turn."""
+    gap, down = _word(instruction, at.ROW_STEPS), _word(instruction, at.ROW_STEPS + 1)
+    for run in range(runs):
+        x, first = items(source + run * down), 1
+        partial = x[0]
+        if n >= 8:
+            partial, first = ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])), 8
+        while first < n:
+            partial += x[first]
+            first += 1
+        items(total + run * gap)[0] += partial
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _sum_down(items: Any, instruction: int, total: int, source: int, runs: int, n: int) -> None:
+    """Add the levels in turn, four columns at a time. The last stands in for those past it."""
+    depth, stride = _word(instruction, at.DEPTH), _word(instruction, at.DEPTH_STRIDE)
+    for run in range(runs):
+        sums = items(total + run * _word(instruction, at.ROW_STEPS))
+        top = source + run * _word(instruction, at.ROW_STEPS + 1)
+        for first in range(0, depth, _LEVELS):
+            for i in range(0, n, 4):
+                j, k, m = min(i + 1, n - 1), min(i + 2, n - 1), min(i + 3, n - 1)
+                a, b, c, d = sums[i], sums[j], sums[k], sums[m]
+                for level in range(first, min(first + _LEVELS, depth)):
+                    x = items(top + level * stride)
+                    a, b, c, d = a + x[i], b + x[j], c + x[k], d + x[m]
+                sums[i], sums[j], sums[k], sums[m] = a, b, c, d
+
+
+@_compiled(5)
+def _sum(instruction: int, total: int, source: int, runs: int, n: int) -> int:
+    single = _word(instruction, at.STEPS_AT + 1) == 4
+    if _word(instruction, at.DEPTH_STRIDE):
+        if single:
+            _sum_down(_floats, instruction, total, source, runs, n)
+        else:
+            _sum_down(_doubles, instruction, total, source, runs, n)
+    elif single:
+        _sum_along(_floats, instruction, total, source, runs, n)
+    else:
+        _sum_along(_doubles, instruction, total, source, runs, n)
     return 0
 
 
@@ -157,6 +233,8 @@ def _execute(instruction: int, workspace: int, rows: int, columns: int) -> int:
         _store(workspace + 8 * index, _word(workspace + at.PORTS_AT, port))
     if opcode == at.COPY:
         return _copy(instruction, _word(workspace, 0), _word(workspace, 1), runs, n)  # type: ignore[no-any-return]
+    if opcode == at.SUM:
+        return _sum(instruction, _word(workspace, 0), _word(workspace, 1), runs, n)  # type: ignore[no-any-return]
     if opcode == at.GUARD:
         flags, seen = _word(workspace, 0), 0
         for index in range(n):

@@ -7,12 +7,12 @@ that it touches lies inside buffers of given layouts, and it runs only on arrays
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
-from .._spec import Shape, Spec, span
+from .._spec import DType, Shape, Spec, span
 from .._stages import Binding
 from . import _layout as at
 from ._loops import Loop
@@ -34,13 +34,21 @@ class Port(NamedTuple):
         return self.source != at.SCRATCH and not moves
 
 
+def immediate(value: Any, dtype: DType) -> Port:
+    """A port that holds its one value, of at most eight bytes."""
+    word = np.asarray(value).astype(dtype).tobytes().ljust(8, b"\0")
+    return Port(at.IMMEDIATE, int(np.frombuffer(word, np.int64)[0]), dtype.itemsize)
+
+
 class Operand(NamedTuple):
     """How an instruction moves from a port's address."""
 
     port: Port
     step: int  # within a run
     row_step: int = 0  # from run to run
-    core: tuple[tuple[int, int], ...] = ()  # a product's matrix, as (length, stride) twice
+    core: tuple[
+        tuple[int, int], ...
+    ] = ()  # a product's matrix or a line: (length, stride) for each axis
 
 
 @attrs.frozen
@@ -90,6 +98,21 @@ class Grid:
         return product(ends(self.rows, self.block_rows), across)
 
 
+def coalesce(lengths: Sequence[int], strides: Sequence[Shape]) -> tuple[list[int], list[list[int]]]:
+    """Merge neighbouring axes that every operand walks as one."""
+    merged, kept = list[int](), list[int]()
+    for axis, length in enumerate(lengths):
+        if length == 1:
+            continue
+        if kept and all(each[kept[-1]] == each[axis] * length for each in strides):
+            merged[-1] *= length
+            kept[-1] = axis
+        else:
+            merged.append(length)
+            kept.append(axis)
+    return merged, [[each[axis] for axis in kept] for each in strides]
+
+
 class Stage:
     """One sweep, encoded, with the range of bytes that it touches from each of its bindings."""
 
@@ -134,6 +157,10 @@ class Stage:
         else:
             packed = operands[-1].step == operands[-1].port.itemsize
             _require(packed and instruction.core[0] == operands[0].port.itemsize, "wrong step")
+        if instruction.opcode == at.SUM:
+            total, size = operands[0], operands[0].port.itemsize
+            steps = size if instruction.depth_stride else total.step, size
+            _require((total.step, operands[1].step) == steps and total == operands[2], "wrong step")
         if instruction.opcode != at.GUARD:
             self.written.add(operands[-1].port.source)
         for (row, rows), (column, columns) in grid.corners():

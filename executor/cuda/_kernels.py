@@ -51,7 +51,7 @@ def covers(call: Call) -> bool:
     kind = call.op.kind
     if kind is Kind.VIEW:
         return True
-    if not call.batchable or call.body is not None:
+    if not call.batchable or kind in (Kind.COMPOSITE, Kind.OPAQUE):
         return False
     if kind is Kind.PRODUCT and call.output.dtype.kind in "fc":
         inner = call.inputs[0].shape[-1]

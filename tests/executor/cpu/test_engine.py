@@ -276,3 +276,65 @@ assert (statistics.engine, statistics.plain) == (0, 2)
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert "the batch engine cannot be used" in done.stderr
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("short", range(2, 18))
+def test_sums_along_and_beside_a_short_axis(short, dtype):
+    x = draw((9, 301, short), dtype)
+    x[0] = -0.0
+    check(lambda xp, x: (xp.sum(x * x[:, :1], axis=2), xp.sum(x, axis=1), xp.sum(x, axis=2)), x)
+
+
+@pytest.mark.parametrize("dtype", "?hfdD")
+@pytest.mark.parametrize("shape", [(200_001,), (4, 6), (300, 500), (30, 700, 3)])
+def test_joining_rolling_and_padding(shape, dtype):
+    def arrange(xp, x):
+        return (
+            xp.concat([x, x[::-1], x[1:]]),
+            xp.stack([x, x], axis=-1),
+            xp.concat([x.T, x.T], axis=-1),
+            xp.roll(x, 2, axis=-1),
+            xp.pad(x, (2, 1), constant_values=1),
+        )
+
+    check(arrange, draw(shape, dtype))
+
+
+@pytest.mark.parametrize("key", [np.s_[1:-1, 2:-1], np.s_[..., 1:], np.s_[:-1], np.s_[...]])
+@pytest.mark.parametrize("shape", [(19, 21), (400, 500), (50, 70, 3)])
+def test_assignment_to_most_of_an_array(shape, key):
+    def assign(xp, x):
+        results = x + 1, x + 2, x + 3, x + 4
+        results[0][key] = results[0][key] * 2
+        results[1][key] += x[key]
+        results[2][key] = 7
+        results[3][key][1:] = x[key][:1]
+        return results
+
+    check(assign, draw(shape))
+
+
+def test_a_result_in_pooled_memory_is_written_in_place_only_if_nothing_else_sees_it():
+    x = eg.asarray(np.zeros(2**20)) * 2 + 1
+    address = x.numpy().ctypes.data
+    x[0] = 5
+    seen = x.numpy()[:3]
+    assert seen.ctypes.data == address
+    x[1] = 6
+    assert (seen.tolist(), x.numpy()[:3].tolist()) == ([5, 1, 1], [5, 6, 1])
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("norm", ["backward", "ortho"])
+@pytest.mark.parametrize("shape", [(64,), (3, 7), (131, 250), (9, 37, 101)])
+def test_transforms(shape, norm, dtype):
+    def transform(xp, x):
+        half = xp.fft.rfft(x, norm=norm)
+        return (
+            xp.fft.irfft(half * xp.fft.rfft(x[(0,) * (x.ndim - 1)]), n=shape[-1], norm=norm),
+            xp.fft.fft(half, n=50, norm=norm),
+            xp.fft.ifft(half, axis=0, norm=norm),
+        )
+
+    check(transform, draw(shape, dtype))
