@@ -14,6 +14,7 @@ from ._table import Grid, Instruction, Operand, Port, Stage, coalesce, immediate
 
 _MAX_BOXES = 16  # each is a stage to plan
 _COPY_BYTES = 2**16  # in a block
+_TILE_COLUMNS = 128  # so that a transposed operand is read in whole cache lines
 _SHARE_BYTES = 2**19  # a box this large is worth sharing
 # A transform takes some lines at once in vector registers, and the rest singly. Blocks of a
 # multiple of the widest vector leave the same lines over as NumPy's one call does.
@@ -64,7 +65,8 @@ def _copy(call: Call, box: Box, source: int, target: int, sharing: int) -> Stage
         *outer_strides, down, step = [0] * (2 - len(each)) + each
         port = Port(binding, offset, size, down, step, tuple(outer_strides))
         operands.append(Operand(port, step, down))
-    across = min(columns, _COPY_BYTES // size)
+    transposed = 0 < abs(operands[0].row_step) < abs(operands[0].step)
+    across = min(columns, _TILE_COLUMNS if transposed else _COPY_BYTES // size)
     grid = Grid(tuple(outer), rows, columns, min(rows, _COPY_BYTES // size // across), across)
     copy = Instruction(at.COPY, at.EACH_ROW, operands, core=(size, 0, 0))
     return Stage(grid, [copy], sharing if grid.blocks * _COPY_BYTES >= _SHARE_BYTES else at.NOBODY)
