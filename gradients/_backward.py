@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -159,16 +160,17 @@ def _propagate(
     derivative, parents, out = record.derivative, record.parents, record.out
     wanted = [parent in needed for parent in parents]
     shares: Sequence[Any] = [None] * len(parents)
-    if g is None:
-        pass
-    elif derivative is None:
-        if gradients.get(whole := parents[0]) is None:
-            gradients[whole] = [None] * len(whole.out)  # type: ignore[union-attr]
-        gradients[whole][record.attrs] = g
+    if derivative is None:
+        gradients.setdefault(parents[0], {})[record.attrs] = g
         return
-    elif type(out) is tuple:
-        shares = pull_back(derivative, tuple(g), out, record.operands, wanted, record.attrs)
-    else:
+    if type(out) is tuple:
+        if derivative.reaches is not None:
+            bits = reduce(operator.or_, map(derivative.reaches(**record.attrs).__getitem__, g))
+            wanted = [each and bool(bits >> at & 1) for at, each in enumerate(wanted)]
+        if any(wanted) and any(each is not None for each in g.values()):
+            gs = tuple(map(g.get, range(len(out))))
+            shares = pull_back(derivative, gs, out, record.operands, wanted, record.attrs)
+    elif g is not None:
         if history:
             out = out._snapshot()
             out._history = history

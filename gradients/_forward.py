@@ -70,8 +70,10 @@ class Accumulator(Recorder):
                     found = _push_forward(derivative, op, operands, tangents, attrs, result)
             except NotImplementedError as missing:  # no mistake until this tangent is asked for
                 found = [NotImplementedError(*missing.args)] * len(results)
-        for part, tangent in zip(results, found, strict=True):
-            if is_inexact(part):
+        noted = sum(1 << at for at, note in enumerate(notes) if note is not None)
+        reached = derivative.reaches(**attrs) if derivative.reaches else [noted] * len(results)
+        for part, tangent, bits in zip(results, found, reached, strict=True):
+            if is_inexact(part) and bits & noted:
                 note = fit(tangent, like(part)) if type(tangent) is Tensor else tangent or ZERO
                 self.annotate(part, note)
 

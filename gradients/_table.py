@@ -86,6 +86,8 @@ class Derivative:
     pointwise: bool = False
     from_user: bool = False  # so it may not be made of ops
     only_saves_memory: bool = False  # it gives what the ops that it stands for would
+    # From the attributes, for each of several results the operands that it depends on, as bits.
+    reaches: Callable[..., Sequence[int]] | None = None
     plans: dict[tuple[bool, ...], Plan] = attrs.Factory(dict)
 
     @property

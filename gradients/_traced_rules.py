@@ -1,7 +1,8 @@
 """Gradients of traced functions and of `cond`. Each is traced too, and computes its own forward."""
 
+import operator
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 from .._spec import Spec
@@ -13,9 +14,9 @@ from ..ops._recording import CUSTOM_RESULT, REREAD, GraphTracer
 from ..ops._routine import CALL
 from ..ops._tensor import Tensor
 from ._backward import differentiate
-from ._primitives import like, zeros_as
+from ._primitives import STOP_GRADIENT, like, zeros_as
 from ._replay import replay
-from ._table import differentiable
+from ._table import differentiable, table
 
 
 def _pull_back(
@@ -42,6 +43,18 @@ def _call_rule(g: Any, needed: list[bool], operands: list[Tensor], graph: Graph)
     return _backward(graph, tuple(needed), specs)([each for each in given if each is not None])
 
 
+@lru_cache(maxsize=256)
+def _reaches(graph: Graph) -> list[int]:
+    """`Derivative.reaches`: a tape would lose the way at the same steps if they were eager."""
+    bits = {slot: 1 << at for at, slot in enumerate(graph.fed)}
+    for at, step in enumerate(graph.steps):
+        spec = graph.specs[at]
+        if step.op is not STOP_GRADIENT and (spec.parts or spec.dtype.kind in "fc"):
+            operands = step.operands[1:] if step.op is REREAD else step.operands
+            bits[at] = reduce(operator.or_, [bits.get(slot, 0) for slot in operands], 0)
+    return [bits.get(slot, 0) for slot in (*graph.outputs, *(x.value for x in graph.effects))]
+
+
 def _cond_rule(g: Any, needed: list[bool], operands: list[Any], branches: tuple[Graph, ...]) -> Any:
     def backward(taken: int) -> list[Tensor | None]:
         found: list[Any] = [[None] * len(each) for each in shares(branches, needed[1:])]
@@ -65,6 +78,7 @@ def _refuse_custom() -> None:
 
 
 differentiable(CALL, "*operands", together=_call_rule)
+table[CALL].reaches = _reaches
 for _form in COND:
     differentiable(_form, "*operands", together=_cond_rule)
 differentiable(REREAD, "value, variable", variable=lambda g: g)

@@ -128,3 +128,24 @@ def test_what_a_graph_cannot_differentiate_is_refused():
         eg.function(eg.grad(lambda x: eg.cond(x > 0, straight_through, eg.negative, x)))(x)
     with pytest.raises(NotImplementedError, match="while_loop has no gradient"):
         eg.grad(lambda x: eg.while_loop(lambda y: y < 9, lambda y: y * 2, x))(x)
+
+
+@pytest.mark.parametrize(
+    ("body", "connected"),
+    [
+        (lambda a, b: (a * 2, b * 2), False),
+        (lambda a, b: (a * eg.stop_gradient(b), a), False),
+        (lambda a, b: (a * (b > 0), a), False),
+        (lambda a, b: (a * eg.floor(b), a), True),
+    ],
+)
+def test_a_source_is_unconnected_through_a_trace_just_when_it_is_eagerly(body, connected):
+    for function in (body, eg.function(body)):
+        a, b = eg.ones(2), eg.ones(2)
+        with eg.GradientTape() as tape, eg.ForwardAccumulator(b, eg.ones(2)) as accumulator:
+            tape.watch([a, b])
+            y, _ = function(a, b)
+        for_a, for_b = tape.gradient(y, [a, b], unconnected="none")
+        assert for_a is not None
+        assert (for_b is not None) == (accumulator.jvp(y, unconnected="none") is not None)
+        assert (for_b is not None) == connected
