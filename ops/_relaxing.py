@@ -6,6 +6,7 @@ is just "this axis of that value", and binding the graph works out the values in
 """
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -41,6 +42,8 @@ class RelaxedTracer(GraphTracer):
         super().__init__(name)
         self.depth: int = getattr(self.outer, "depth", 0) + 1
         self._assumed: set[Formula] = set()
+        # For the bases on both sides of a `reshape`, shapes that decided between view and copy.
+        self.reshaped: dict[Tensor, list[tuple[Any, ...]]] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -95,6 +98,13 @@ class RelaxedTracer(GraphTracer):
                 self._steps.append(Step(GUARD, (("holds", condition),), (), user_line()))
         elif self.outer is not None and self.outer.scope.is_open:
             raise TypeError(f"{user_line()} uses a length from inside {self.scope.name}")
+
+    def before_assignment(self, tensor: Tensor) -> None:
+        """A write tells a view from a copy, so the same axes must have length 1 as now."""
+        super().before_assignment(tensor)
+        for shape in self.reshaped.pop(tensor, ()):
+            for length in shape:
+                operator.eq(length, 1)  # which leaves a guard
 
     def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
         def seen(length: Length) -> Any:

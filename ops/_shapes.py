@@ -20,6 +20,7 @@ from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
 from ._keys import REVERSED, WHOLE, Entry, Key, along, view_key
 from ._lengths import present, relaxed_traces
+from ._symbols import current_tracer
 from ._tensor import Tensor
 
 __all__ = [
@@ -99,9 +100,15 @@ def _reshape_relaxed(x: Tensor, shape: Shape, copy: bool | None) -> Tensor:
     """Goes by the present sizes. A graph copies where other sizes leave it no view."""
     x._current()
     spec, now = x._spec.example or x._spec, tuple(map(present, shape))
-    if copy or not (spec.contiguous or _has_view(spec, now)) or _splits_part(x, shape):
-        x = apply(PACK, x)
-    return take_view(RESHAPE, x, shape=shape)
+    copies = copy or not (spec.contiguous or _has_view(spec, now)) or _splits_part(x, shape)
+    result = take_view(RESHAPE, apply(PACK, x) if copies else x, shape=shape)
+    tracer = current_tracer()
+    # Only axes of length 1 can hide that a layout is not C order.
+    if not copy and x._spec.example and tracer in relaxed_traces and (copies or 1 in spec.shape):
+        for each in (x, result):
+            base = each._aliases.base if type(each._aliases) is View else each
+            tracer.reshaped.setdefault(base, []).append(x._spec.shape)
+    return result
 
 
 def flattened(x: Tensor) -> Tensor:

@@ -256,3 +256,17 @@ def test_threads_with_different_sizes_share_one_trace():
     for thread in threads:
         thread.join()
     assert (results, len(runs)) == ({1: 1, 2: 2, 3: 3, 4: 4}, 1)
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3), (1, 3)], [(1, 3), (2, 3)]])
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_write_tells_view_from_copy_as_eagerly_when_an_axis_has_length_one(shapes, written):
+    def write(x):
+        turned = (x * 1).T
+        both = turned, turned.reshape(-1)
+        both[written][0] = 9
+        return both
+
+    traced = eg.function(write, relax_shapes=True)
+    for x in map(eg.ones, shapes):
+        assert [each.tolist() for each in traced(x)] == [each.tolist() for each in write(x)]
