@@ -1,6 +1,9 @@
 """Choosing a batch from the head of a queue, and computing it. The queue's runner runs this."""
 
-from itertools import islice
+from collections import Counter, defaultdict
+from functools import lru_cache
+from itertools import chain, count, islice
+from operator import attrgetter
 from traceback import clear_frames
 from typing import Any
 
@@ -8,14 +11,16 @@ import numpy as np
 
 from . import cpu
 from ._ambient import Ambient, ambient, quiet
+from ._call import Call
 from ._device import serving
 from ._failures import Failure, logger
 from ._node import Event, Node, count_references
 from ._op import Kind
 from ._placement import run_on
-from ._program import Halt, Instruction, Program
+from ._program import Halt, Program
 from ._queue import Queue
 from ._residents import forget_copies
+from ._spec import Spec
 
 # A batch cannot be cancelled and settles only at its end. Cutting before a product loses no
 # fusion, so that is done early; cutting an elementwise run sends its values through memory.
@@ -23,6 +28,8 @@ _CUT_FOR_WAITER_NS = 300_000
 _CUT_NS = 100e6
 _CUT_ELEMENTWISE_NS = 1e9
 _MAX_NODES = 1024  # bounds the size of a cached plan
+
+_call_of, _inputs_of = attrgetter("call"), attrgetter("inputs")
 
 
 def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
@@ -119,36 +126,35 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
     _finish(queue, node, 1, on_engine)
 
 
-def _finish(queue: Queue, last: Node, count: int, on_engine: int) -> None:
+def _finish(queue: Queue, last: Node, size: int, on_engine: int) -> None:
     queue.finished = queue.started = last.seq
     queue.batches += 1
     queue.engine += on_engine
-    queue.plain += count - on_engine
+    queue.plain += size - on_engine
 
 
 def _program_of(batch: list[Node]) -> tuple[Program, list[Any]]:
     """The batch as a program whose outputs are the values that something outside it holds."""
+    # C does the looping here, which halves what this costs each node.
     holders = count_references(batch)
-    slot_of: dict[int, int] = {}
-    inputs, specs = list[Any](), []
-    instructions: list[Instruction] = []
-    for node in batch:
-        call = node.call
-        slots: list[int] = []
-        assert call is not None
-        for source in node.inputs:
-            slot = slot_of.get(id(source))
-            if slot is None:
-                slot = slot_of[id(source)] = ~len(inputs)
-                inputs.append(source)
-                specs.append(call.inputs[len(slots)])
-            elif slot >= 0:
-                holders[slot] -= 1
-            slots.append(slot)
-        slot_of[id(node)] = len(instructions)
-        instructions.append((call, tuple(slots)))
-    outputs = tuple(slot for slot, count in enumerate(holders) if count > 1)  # the queue holds one
-    return Program(tuple(specs), tuple(instructions), outputs), inputs
+    sources = list(chain.from_iterable(map(_inputs_of, batch)))
+    slot_of = defaultdict(count(-1, -1).__next__, zip(map(id, batch), count()))
+    slots = tuple(map(slot_of.__getitem__, map(id, sources)))
+    at = 0
+    inputs = [sources[at := slots.index(~each, at)] for each in range(len(slot_of) - len(batch))]
+    return _program(tuple(map(_call_of, batch)), slots, tuple(holders)), inputs
+
+
+@lru_cache(maxsize=128)
+def _program(calls: tuple[Call, ...], slots: tuple[int, ...], holders: tuple[int, ...]) -> Program:
+    remaining, uses = iter(slots), Counter(slots)
+    instructions = tuple([(call, tuple(islice(remaining, len(call.inputs)))) for call in calls])
+    specs: dict[int, Spec] = {}
+    for slot, spec in zip(slots, chain.from_iterable(call.inputs for call in calls), strict=True):
+        if slot < 0:
+            specs.setdefault(slot, spec)
+    outputs = [at for at, held in enumerate(holders) if held - uses[at] > 1]  # the queue holds one
+    return Program(tuple(specs.values()), instructions, tuple(outputs))
 
 
 def _compute_alone(node: Node, threads: int) -> tuple[Any, int]:

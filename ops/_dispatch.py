@@ -22,6 +22,7 @@ from .._clients import current_client
 from .._node import Node
 from .._op import Attrs, Op
 from .._parts import Parts
+from .._residents import Resident
 from .._spec import Array, Spec, spec_like, spec_of
 from .._submitting import submit
 from ._lengths import relaxed_traces
@@ -31,6 +32,7 @@ from ._tensor import Tensor
 Operand: TypeAlias = Tensor | ArrayLike
 
 _SCALARS = frozenset({bool, int, float, complex})
+_VALUES = (Resident, ndarray)
 _MAX_CACHED_CALLS = 1024  # for each op
 # Python builds a bound method for each call on an imported name, at 40 ns apiece.
 _new, _ambient_now, _errstate_now = object.__new__, ambient.get, numpy_errstate.get
@@ -101,6 +103,21 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
             queue.inline += 1
             return tensor
         return _launch(current, call, (first, second), True)
+    # Queueing is spelt out too, which takes a quarter off an op on a GPU, where every op is queued.
+    if (
+        (not first.done if type(first) is Node else type(first) in _VALUES)
+        and (not second.done if type(second) is Node else type(second) in _VALUES)
+        and call.output.known
+    ):
+        queue = current.queue or defaults.queue
+        node = Node(queue, current_client(), current.work, (first, second), call.nbytes, call)
+        if _errstate_now(None) is not None:
+            node.errstate = strict_errstate()
+        submit(node)
+        tensor = _new(Tensor)
+        tensor._source, tensor._spec = node, call.output
+        tensor._aliases = tensor._history = None
+        return tensor
     return apply(op, left, right)
 
 
