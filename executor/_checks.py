@@ -140,14 +140,8 @@ def bind_untrusted(op: Op, inputs: tuple[Spec, ...], settings: Settings) -> Call
             raise ValueError(f"{op.name}: {axes} are not axes of {inputs[0]}, in order")
     call = bind(op, inputs, settings)
     if op.kind is Kind.VIEW and call.output.size:
-        (start, end), (low, high) = _reach(call.output), _reach(inputs[0])
+        (start, end), (low, high) = call.output.span, inputs[0].span
         offset = view_offset(call)
         if not inputs[0].size or offset + start < low or offset + end > high:
             raise ValueError(f"{call} reaches outside its operand")
     return call
-
-
-def _reach(spec: Spec) -> tuple[int, int]:
-    """How far below and above its first element the others lie, in bytes."""
-    spans = [(length - 1) * stride for length, stride in zip(spec.shape, spec.strides, strict=True)]
-    return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
