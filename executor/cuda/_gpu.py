@@ -64,14 +64,15 @@ class Gpu(Device):
 
     def from_dlpack(self, producer: Any, /, *, copy: bool | None) -> tuple[Buffer, Spec]:
         def adopt(lane: Lane) -> Buffer:
-            # The producer makes the current stream wait for its own.
-            buffer = _copies.from_cupy(lane, cupy.from_dlpack(producer), foreign=True)
+            buffer = _copies.from_cupy(lane, cupy.from_dlpack(capsule), foreign=True)
             if not copy:
                 return buffer
             lane.hold(buffer)
             return _copies.copied(lane, buffer, spec_of(buffer.shape, buffer.spec.dtype))
 
         lane = self._lanes.pair()[1]
+        # The producer makes ours wait for its current stream, so that must still be the caller's.
+        capsule = producer.__dlpack__(stream=lane.stream.ptr)
         buffer = lane.run(adopt)
         if copy:
             wait(lane.last)  # the producer may write to its memory as soon as this returns

@@ -31,8 +31,8 @@ _PLAIN = _names(
     empty_like fill flip imag pad real repeat swapaxes transpose view where zeros_like"""
 )
 # CuPy has its own ideas of where NaN and complex numbers sort, and takes tiny numbers for zero.
-_ORDERING = _names("argmax argmin count_nonzero isin min nonzero unique")
-_LINALG = _names("cholesky det eigh eigvalsh inv qr slogdet solve svd")
+_ORDERING = _names("argmax argmin isin min nonzero unique")
+_LINALG = _names("det eigh eigvalsh inv qr slogdet solve svd")
 _FFT = _names("fft ifft rfft irfft")
 
 
@@ -187,8 +187,6 @@ def _linalg(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
                 raise NeedsHost("a matrix is empty or not finite")
 
     require_finite(args)
-    if kwargs.pop("upper", False):
-        raise NeedsHost("CuPy has no upper Cholesky factor")
     with cupyx.errstate(linalg="raise"):
         results = function(*args, **kwargs)
     require_finite(results if isinstance(results, tuple) else [results])
@@ -212,6 +210,17 @@ def _fft(function: Callable[..., Any], x: Any, n: int | None, axis: int, norm: s
 def _argsort(x: Any, axis: int = -1, *, stable: bool = True) -> Any:
     _require_order(x)
     return x.argsort(axis)  # which is always stable
+
+
+def _cholesky(x: Any, *, upper: bool) -> Any:
+    if upper:
+        return _cholesky(x.conj().swapaxes(-1, -2), upper=False).conj().swapaxes(-1, -2)
+    return _linalg(cupy.linalg.cholesky, x)
+
+
+def _count_nonzero(x: Any, axis: Any, *, keepdims: bool) -> Any:
+    _require_order(x)
+    return (x != 0).sum(axis, np.intp, keepdims=keepdims)
 
 
 def _partition(x: Any, at: int) -> Any:
@@ -245,6 +254,8 @@ def _reshape(x: Any, shape: Any, copy: bool | None = None) -> Any:
 
 _ADAPTED: dict[str, Callable[..., Any]] = {
     "argsort": _argsort,
+    "cholesky": _cholesky,
+    "count_nonzero": _count_nonzero,
     "max": lambda x, initial: cupy.maximum(x.max(), initial),
     "partition": _partition,
     "reshape": _reshape,

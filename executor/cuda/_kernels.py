@@ -10,7 +10,6 @@ from functools import lru_cache
 from itertools import groupby
 
 import attrs
-import numpy as np
 
 from .._call import Call
 from .._fusion import fuse

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._op import Kind, registry
+from eagerly._op import Kind
 from eagerly.ops._dispatch import apply, constant
 from tests.gradients import test_every_rule as rules
 from tests.ops import test_registry as examples

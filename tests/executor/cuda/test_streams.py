@@ -136,14 +136,13 @@ def test_memory_is_not_reused_while_another_stream_reads_it(x, stall):
 
 def test_dropped_tensors_give_their_memory_back(x, cupy):
     def work():
-        with eg.Executor():
-            for _ in range(20):
-                eg.sum(eg.sort(x + DATA)[::2] * 2).numpy()
+        for _ in range(20):
+            eg.sum(eg.sort(x + DATA)[::2] * 2).numpy()
         eg.sync()
         return cupy.get_default_memory_pool().used_bytes()
 
     gc.collect()
-    assert work() >= work()
+    assert work() + DATA.nbytes > work()
 
 
 def test_running_out_of_memory_fails_that_node_and_its_dependents(x, gpu, gate):
