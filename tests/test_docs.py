@@ -39,3 +39,12 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
     command = [sys.executable, "-W", "error", script]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+def test_the_reference_lists_every_public_name():
+    from tools import reference
+
+    def names(page):
+        return re.findall(r"^\| `([\w.]+)", page, re.MULTILINE)
+
+    assert names(reference.PAGE.read_text(encoding="utf-8")) == names(reference.page())
