@@ -19,14 +19,21 @@ Every public name, with the first paragraph of its docstring; `help(eg.name)` ha
 """
 
 
+def _bare(parameter: inspect.Parameter) -> inspect.Parameter:
+    default = parameter.default
+    if callable(default) and default is not parameter.empty:  # its repr would hold an address
+        default = ...
+    return parameter.replace(annotation=parameter.empty, default=default)
+
+
 def _row(name: str, thing: Any) -> str:
     if inspect.isfunction(thing) or (inspect.isclass(thing) and _is_made_by_users(thing)):
         bare = [
-            parameter.replace(annotation=parameter.empty)
+            _bare(parameter)
             for parameter in inspect.signature(thing).parameters.values()
             if parameter.name not in ("self", "cls")
         ]
-        name += str(inspect.Signature(bare))
+        name += str(inspect.Signature(bare)).replace("Ellipsis", "...")
     summary = " ".join((inspect.getdoc(thing) or "").partition("\n\n")[0].split())
     cells = (cell.replace("|", r"\|") for cell in (f"`{name}`", summary))
     return f"| {' | '.join(cells)} |"
