@@ -81,7 +81,7 @@ class Crew:
         board[at.RELEASE] = _address("PyThread_release_lock")
         board[at.NAP] = _held_lock()
         board[at.BLAS_RUN], board[at.BLAS_COUNT] = _blas_functions()
-        board[at.VISIT] = _native.visit.address
+        board[at.VISIT], board[at.RUN_BLOCKS] = _native.visit.address, _native.run_blocks.address
         if hasattr(os, "sched_setaffinity"):
             board[at.WHICH_CORE] = _address("sched_getcpu", ctypes.CDLL(None))
         self._seats = board[at.BOARD :].reshape(-1, at.SEAT)

@@ -85,8 +85,9 @@ SCRATCH_BYTES = 2**22 - 2**16  # from 4 MiB on, NumPy would ask for huge pages
     VISIT,  # and of the function that we give it
     WHICH_CORE,  # the address of `sched_getcpu`, where there is one
     LEADER_CORE,
+    RUN_BLOCKS,
     BOARD,
-) = range(17)
+) = range(18)
 ASLEEP, ALARM, WORKSPACE, OWN_BOARD, NEXT_BLOCK = range(5)
 SEAT = 16  # words, so that seats share no cache line; seat 0 is the leader's
 

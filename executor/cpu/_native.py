@@ -261,8 +261,8 @@ def _execute(instruction: int, workspace: int, rows: int, columns: int) -> int:
     return 0
 
 
-@_compiled(5)
-def _run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int) -> int:
+@_compiled(5, numba.cfunc)  # called by address, or Numba would compile it again in every caller
+def run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int) -> int:
     all_rows, all_columns = _word(stage, at.ROWS), _word(stage, at.COLUMNS)
     block_rows, block_columns = _word(stage, at.BLOCK_ROWS), _word(stage, at.BLOCK_COLUMNS)
     halvings, axes = _word(stage, at.HALVINGS), _word(stage, at.OUTER_AXES)
@@ -318,7 +318,7 @@ def _run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int
 
 @_compiled(3, forceinline=True)
 def _run_direct(stage: int, bindings: int, workspace: int) -> int:
-    """`_run_blocks`, for one block whose instructions are each one call of a loop."""
+    """`run_blocks`, for one block whose instructions are each one call of a loop."""
     rows, columns = _word(stage, at.ROWS), _word(stage, at.COLUMNS)
     ports, lengths = stage + 8 * at.STAGE, workspace + 8 * at.MAX_OPERANDS
     instruction = ports + 8 * at.PORT * _word(stage, at.PORTS)
@@ -353,7 +353,14 @@ def _take_bites(seat: int) -> int:
             first = start + _add(seats + 8 * (at.SEAT * owner + at.NEXT_BLOCK), bite)
             if first >= stop:
                 break
-            if _run_blocks(stage, bindings, workspace, first, min(first + bite, stop)):
+            if _call5(
+                _word(board, at.RUN_BLOCKS),
+                stage,
+                bindings,
+                workspace,
+                first,
+                min(first + bite, stop),
+            ):
                 _swap(board + 8 * at.FAILED, 1)
     return 0
 
@@ -494,7 +501,14 @@ def run(table: int, arrays: int, ndarray: int, workspace: int, board: int, membe
             elif members and _word(stage, at.SHARING) and not _swap(board + 8 * at.TAKEN, 1):
                 failed = _share(board, members, stage, bindings, workspace)
             else:
-                failed = _run_blocks(stage, bindings, workspace, 0, _word(stage, at.BLOCKS))
+                failed = _call5(
+                    _word(board, at.RUN_BLOCKS),
+                    stage,
+                    bindings,
+                    workspace,
+                    0,
+                    _word(stage, at.BLOCKS),
+                )
             if failed:
                 memory[-1] = at.GAVE_UP
                 break
