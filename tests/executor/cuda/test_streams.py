@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -243,3 +244,24 @@ def test_memory_is_not_reused_while_a_consumer_reads_it(x, cupy, stall):
         assert launched(x * 2) != address
         resume()
         np.testing.assert_array_equal(result.get(), DATA + 1)
+
+
+def test_threads_share_traced_functions_and_pass_values_between_executors(gpu):
+    m = eg.asarray(np.random.default_rng(0).random((256, 256), "f4") / 256, device=gpu)
+
+    @eg.function
+    def step(y):
+        for _ in range(3):
+            y = eg.nn.softmax(y * 9 + m) * 50
+        return y @ m
+
+    def work(seed):
+        executors, y = [eg.Executor() for _ in range(3)], m + float(seed)
+        for count in range(60):
+            with executors[count % 3].scope():
+                y = step(y)[::-1] + np.full(256, count / 60, "f4") * y
+        return y.numpy()
+
+    expected = list(map(work, range(4)))
+    with ThreadPoolExecutor(4) as threads:
+        np.testing.assert_array_equal(list(threads.map(work, [0, 1, 2, 3] * 3)), expected * 3)
