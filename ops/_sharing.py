@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from .._ambient import ambient
-from .._encoding import decode_dtype
+from .._call import PART
+from .._encoding import decode_dtype, with_subgraphs
 from .._handle import Handle
 from .._op import Kind, Op
 from .._parts import Parts
+from .._program import Program
 from .._residents import Resident, transfer
 from .._spec import UNKNOWN, Array, DType, Shape, Spec, placed, spec_of
 from .._submitting import submit
@@ -28,6 +30,24 @@ from ._variable import Write
 
 class WorkerDevice(RemoteDevice):
     """What `connect` gives. Leaving `with` syncs the current executor, and then closes it."""
+
+    def run(self, program: Program, inputs: Sequence[Any], /) -> list[Any]:
+        """Graphs do not travel, so a branch or a loop is steered from here."""
+        if not any(call.op.name in with_subgraphs for call, _ in program.instructions):
+            return super().run(program, inputs)
+        buffers = program.slots(inputs)
+        for at, (call, slots) in enumerate(program.instructions):
+            given = [buffers[slot] for slot in slots]
+            if call.op is PART:
+                buffers[at] = call.run(*given)
+            elif call.op.name in with_subgraphs and call.op.reference is not None:
+                values = map(Resident.of, given, (placed(spec, self) for spec in call.inputs))
+                results = call.op.reference(*values, device=self, **call.attrs)
+                buffers[at] = tuple([value.buffer for value in results])
+            else:
+                alone, feeds = program.extract([at], [at])
+                (buffers[at],) = super().run(alone, [buffers[slot] for slot in feeds])
+        return [buffers[slot] for slot in program.outputs]
 
     def variable(self, name: str, initial: Operand | None = None, /) -> "SharedVariable":
         """The variable that all clients know as `name`. It waits for the worker's answer.

@@ -85,7 +85,8 @@ def server(tmp_path_factory):
     """The one that tests share. They must leave it healthy."""
     folder = tmp_path_factory.mktemp("server")
     limits = "--max-client-bytes", "64M", "--max-message-bytes", "40M"
-    started = Server(folder, "--load", "tests.worker_ops", *limits, *_save_graphs(folder))
+    modules = "--load", "tests.worker_ops", "--load", "tests.no_collector"
+    started = Server(folder, *modules, *limits, *_save_graphs(folder))
     yield started
     started.stop()
 

@@ -1,5 +1,6 @@
 """An operator's own ops, which the tests' workers load and their clients import."""
 
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -20,6 +21,12 @@ def held(x, *, gate):
     while os.path.exists(gate):
         time.sleep(0.005)
     return x + 1
+
+
+@eg.define_op
+def keep_the_gil(x, *, seconds):
+    ctypes.PyDLL(None).sleep(seconds)
+    return x
 
 
 @eg.define_op(rule=lambda x: ((), np.int64))

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 PREFIX = struct.Struct("<4sIIQ")  # the mark, the request's number, header and payload lengths
 MARK = b"egly"
+PULSE = b"beat"  # all that a pulse connection carries, with no frames and no TLS
 BEATS = 5  # in the time after which silence means that the peer is gone
 
 _BEAT = PREFIX.pack(MARK, 0, 0, 0)
@@ -141,6 +142,9 @@ class Channel:
         while True:
             await trio.sleep(seconds)
             await self._write(_BEAT)
+
+    def hear_pulse(self) -> None:
+        self._silent_beats = 0
 
     async def watch(self, seconds: float) -> NoReturn:
         """Raise within `seconds` of the last byte from the peer.

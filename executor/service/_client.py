@@ -17,7 +17,7 @@ import trio
 from . import _messages as m
 from . import _tokens
 from ._addresses import Address, Trust, client_tls
-from ._channel import BEATS, BrokenError, Channel, ProtocolError, encode, first_cause
+from ._channel import BEATS, PULSE, BrokenError, Channel, ProtocolError, encode, first_cause
 from ._limits import MAX_HEADER
 from ._messages import Answer
 from ._remote import Link, unavailable
@@ -43,7 +43,7 @@ class SocketLink(Link):
         self._futures: set[Future[Answer]] = set()
         self._waiters: dict[int, tuple[trio.Event, list[Answer]]] = {}
         self._numbers = (number % (1 << 32) for number in itertools.count(1))
-        self._socket: Any = None
+        self._sockets: list[trio.socket.SocketType] = []
         self._trio: trio.lowlevel.TrioToken | None = None
         name = f"{os.path.basename(sys.argv[0])!s:.64} (pid {os.getpid()})"
         hello = m.Hello(
@@ -114,7 +114,7 @@ class SocketLink(Link):
         channel = None
         try:
             with trio.move_on_after(self._timeout) as deadline:
-                channel = await self._dial()
+                _, channel = await self._dial()
                 try:
                     await channel.send(0, hello)
                     greeting = (await channel.receive(0, _MAX_REPORT)).decode(_decode_greeting)
@@ -128,26 +128,43 @@ class SocketLink(Link):
             limits = greeting.limits
             self._channel, self._room = channel, trio.Semaphore(limits.requests)
             async with trio.open_nursery() as self._nursery:
-                greeted.set_result(greeting)
                 self._nursery.start_soon(channel.watch, self._timeout)
                 self._nursery.start_soon(channel.beat, limits.keep_alive_seconds / BEATS)
+                if isinstance(greeting, m.Welcome) and greeting.pulse_for is not None:
+                    hello = msgspec.structs.replace(hello, pulse_for=greeting.pulse_for)
+                    with trio.move_on_after(self._timeout):
+                        await self._nursery.start(self._feel_pulse, hello)
+                greeted.set_result(greeting)
                 while True:
                     await self._receive(limits.client_bytes)
         finally:
-            self._socket = None
-            if channel is not None:
-                await channel.close()
+            while self._sockets:
+                self._sockets.pop().close()
 
-    async def _dial(self) -> Channel:
+    async def _feel_pulse(self, hello: m.Hello, task_status: trio.TaskStatus[None]) -> None:
+        """A second sign of life. The session does without it, if it cannot be had."""
+        started = False
+        with suppress(OSError, BrokenError):
+            connection, channel = await self._dial()
+            await channel.send(0, hello)
+            while data := await connection.recv(4096):
+                self._channel.hear_pulse()
+                if not started and PULSE in data:
+                    started = True
+                    task_status.started()
+        if not started:
+            task_status.started()
+
+    async def _dial(self) -> tuple[trio.socket.SocketType, Channel]:
         address = self._address
         if address.path:
             stream = await trio.open_unix_socket(address.path)
         else:
             stream = await trio.open_tcp_stream(address.target, address.port)
-        self._socket = stream.socket
+        self._sockets.append(stream.socket)
         if self._tls is None:
-            return Channel(stream)
-        return Channel(_secured(stream, self._tls, address.host or "localhost"))
+            return stream.socket, Channel(stream)
+        return stream.socket, Channel(_secured(stream, self._tls, address.host or "localhost"))
 
     async def _receive(self, max_payload: int) -> None:
         frame = await self._channel.receive(max_payload)
@@ -193,8 +210,8 @@ def _after_fork() -> None:
     """Let go of the parent's sockets, or its sessions would last as long as the child does."""
     for link in list(_links):
         link.failure = link.failure or "the connection belongs to the parent process"
-        if link._socket is not None and link._socket.fileno() >= 0:
-            socket.close(link._socket.detach())
+        while link._sockets:
+            socket.close(link._sockets.pop().detach())
 
 
 if hasattr(os, "register_at_fork"):

@@ -159,10 +159,12 @@ class Hello(Message):
     name: Name = ""
     beat_seconds: Annotated[float, Meta(gt=0)] = 2.0
     wants_report: bool = False
+    pulse_for: int | None = None  # the session for which this connection is to carry beats
 
 
 class Welcome(Message):
     limits: WorkerLimits
+    pulse_for: int | None = None  # if the worker offers a pulse
 
 
 class Goodbye(Message):

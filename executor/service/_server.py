@@ -7,8 +7,9 @@ import signal
 import socket
 import ssl
 import stat
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
 
 import attrs
 import msgspec
@@ -20,6 +21,8 @@ from ._addresses import Address
 from ._channel import BrokenError, Channel, ProtocolError, first_cause
 from ._tokens import matches
 from ._worker import Session, Worker
+
+T = TypeVar("T")
 
 logger = logging.getLogger("eagerly.service")
 
@@ -49,7 +52,12 @@ class Server:
     def __init__(self, worker: Worker, token: str, tls: ssl.SSLContext | None) -> None:
         self._worker, self._limits, self._token, self._tls = worker, worker.limits, token, tls
         self._greetings: dict[trio.CancelScope, None] = {}  # under way, oldest first
-        self._conversations: set[_Conversation] = set()
+        self._conversations: dict[int, _Conversation] = {}
+        self._pulse = None
+        if os.name == "posix":
+            from . import _pulse
+
+            self._pulse = _pulse.beat
 
     async def run(self, address: Address, on_ready: Callable[[str], object]) -> None:
         """Serve until SIGTERM or SIGINT, and then drain. A second signal ends the draining."""
@@ -78,7 +86,7 @@ class Server:
         self._worker.draining, start = True, trio.current_time()
         with trio.move_on_after(self._limits.drain_seconds):
             while self._conversations:
-                for each in self._conversations:
+                for each in self._conversations.values():
                     if trio.current_time() - max(each.idle_since, start) > _IDLE_SECONDS:
                         each.scope.cancel()
                 await trio.sleep(0.05)
@@ -101,14 +109,19 @@ class Server:
             if hello is None:
                 goodbye = m.Goodbye("the report is complete")
                 return
+            beat_seconds = max(hello.beat_seconds, _MIN_BEAT_SECONDS)
+            if hello.pulse_for is not None:
+                await self._give_pulse(stream, hello.pulse_for, beat_seconds)
+                return
             session = self._worker.open(hello.name)
             logger.info("%s is client %d, %r", who, session.number, hello.name)
             who, conversation = f"client {session.number}", _Conversation(channel, session)
-            self._conversations.add(conversation)
+            self._conversations[session.number] = conversation
             try:
-                await conversation.run(self._worker, max(hello.beat_seconds, _MIN_BEAT_SECONDS))
+                welcome = m.Welcome(self._limits, session.number if self._pulse else None)
+                await conversation.run(welcome, beat_seconds)
             finally:
-                self._conversations.discard(conversation)
+                self._conversations.pop(session.number).ended.set()
         except Exception as group:
             cause = first_cause(group)
             goodbye = m.Goodbye(str(cause), isinstance(cause, _DeniedError))
@@ -126,8 +139,15 @@ class Server:
                 await channel.send(0, goodbye)
             await channel.close()
 
+    async def _give_pulse(self, stream: trio.SocketStream, number: int, seconds: float) -> None:
+        conversation = self._conversations.get(number)
+        if self._pulse is None or conversation is None or conversation.has_pulse:
+            raise ProtocolError(f"there is no client {number} that needs a pulse")
+        conversation.has_pulse = True
+        await self._pulse(stream.socket, seconds, conversation.ended)
+
     async def _greet(self, channel: Channel) -> m.Hello | None:
-        """The hello of a client that may have a session, or None if it has had its report."""
+        """The hello of a client that may go on, or None if it has had its report."""
         with trio.move_on_after(self._limits.handshake_seconds) as scope:
             # The oldest gives way, so that connections which say nothing keep nobody out.
             if len(self._greetings) >= max(self._limits.connections, 128):
@@ -147,6 +167,8 @@ class Server:
                     return None
             finally:
                 self._greetings.pop(scope, None)
+            if hello.pulse_for is not None:
+                return hello
             if self._worker.draining:
                 raise ProtocolError("it is shutting down")
             if len(self._worker.sessions) >= self._limits.connections:
@@ -162,17 +184,17 @@ class _Conversation:
         self._channel, self._session = channel, session
         self._unanswered, self._answered_at = 0, trio.current_time()
         self._threads = trio.CapacityLimiter(math.inf)  # the limit on requests bounds them
-        self.scope = trio.CancelScope()
+        self.scope, self.ended, self.has_pulse = trio.CancelScope(), trio.Event(), False
 
     @property
     def idle_since(self) -> float:
         return math.inf if self._unanswered else self._answered_at
 
-    async def run(self, worker: Worker, beat_seconds: float) -> None:
-        channel, limits = self._channel, worker.limits
+    async def run(self, welcome: m.Welcome, beat_seconds: float) -> None:
+        channel, limits = self._channel, welcome.limits
         room = trio.Semaphore(limits.requests)
         with self.scope:
-            await channel.send(0, m.Welcome(limits))
+            await channel.send(0, welcome)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(channel.watch, limits.keep_alive_seconds)
                 nursery.start_soon(channel.beat, beat_seconds)
@@ -183,7 +205,9 @@ class _Conversation:
                     request = frame.decode(_decode_request)
                     if frame.nbytes and not isinstance(request, m.Put):
                         raise ProtocolError("only Put has a payload")
-                    answer = await self._put(request, frame.nbytes) if frame.nbytes else None
+                    answer = None
+                    if frame.nbytes:
+                        answer = await _letting_go(self._put(request, frame.nbytes))
                     nursery.start_soon(self._answer, frame.number, request, answer, room)
 
     async def _put(self, request: m.AnyRequest, nbytes: int) -> m.Answer:
@@ -196,18 +220,28 @@ class _Conversation:
         del room
         return self._session.handle(request, payload)
 
+    async def _handle(self, request: m.AnyRequest) -> m.Answer:
+        if (answer := self._session.handle_nowait(request)) is not None:
+            return answer
+        return await trio.to_thread.run_sync(
+            self._session.handle, request, abandon_on_cancel=True, limiter=self._threads
+        )
+
     async def _answer(
         self, number: int, request: m.AnyRequest, answer: m.Answer | None, room: trio.Semaphore
     ) -> None:
-        session = self._session
-        answer = answer or session.handle_nowait(request)
-        if answer is None:
-            answer = await trio.to_thread.run_sync(
-                session.handle, request, abandon_on_cancel=True, limiter=self._threads
-            )
-        await self._channel.send(number, *answer)
+        await _letting_go(self._channel.send(number, *(answer or await self._handle(request))))
         self._unanswered, self._answered_at = self._unanswered - 1, trio.current_time()
         room.release()
+
+
+async def _letting_go(work: Awaitable[T]) -> T:
+    """trio keeps exceptions in cycles, where their frames' arrays would wait for the collector."""
+    try:
+        return await work
+    except (trio.Cancelled, BrokenError) as error:
+        error.__traceback__ = error.__context__ = None
+        raise
 
 
 @asynccontextmanager

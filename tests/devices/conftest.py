@@ -40,6 +40,7 @@ DEVICES = {
     "parallel": lambda request: eg.ParallelDevice(["cpu:0", "cpu:1"]),
     "worker": lambda request: request.getfixturevalue("server").connect(),
     "ray": lambda request: request.getfixturevalue("cluster").workers[0],
+    "workers": pair_of(lambda request: request.getfixturevalue("server").connect()),
     "nested": pair_of(pair_of(lambda request: new_logger())),
 }
 MARKS = {"ray": pytest.mark.ray}

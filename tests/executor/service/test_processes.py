@@ -75,6 +75,13 @@ def test_neither_a_long_computation_nor_an_idle_client_is_taken_for_lost(start_s
     assert works(idle)
 
 
+def test_a_call_that_keeps_the_workers_gil_costs_no_client_its_session(start_server):
+    server = start_server(*OPS, "--max-keep-alive-seconds", 1.5)
+    worker, other = server.connect(timeout=1), server.connect(timeout=1)
+    assert float(worker_ops.keep_the_gil(eg.ones((), device=worker), seconds=3)) == 1
+    assert works(other)
+
+
 @pytest.fixture
 def socket_path():
     with tempfile.TemporaryDirectory() as folder:  # pytest's are too long for a socket's name
@@ -154,7 +161,7 @@ def test_tls_is_verified(start_server, tmp_path):
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
         tmp_path / "worker.pem"
     )
-    server = start_server("--tls-cert", tmp_path / "worker.pem")
+    server = start_server("--tls-cert", tmp_path / "worker.pem", *OPS)
     for tls in True, other:
         with pytest.raises(ConnectionError, match="certificate verify failed"):
             server.connect(tls=tls)
@@ -163,7 +170,8 @@ def test_tls_is_verified(start_server, tmp_path):
     with pytest.raises(ConnectionError, match="TLS"):
         server.connect()
     array = np.random.default_rng(0).random(1 << 20)
-    there = eg.asarray(array, device=server.connect(tls=trusted))
+    there = eg.asarray(array, device=server.connect(tls=trusted, timeout=1))
+    there = worker_ops.keep_the_gil(there, seconds=2)
     np.testing.assert_array_equal((there + 1).numpy(), array + 1)
 
 

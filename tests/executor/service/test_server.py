@@ -60,6 +60,16 @@ def test_a_late_error_keeps_its_type_and_names_the_line_and_the_worker(server, w
     assert works(worker)
 
 
+def test_a_graph_that_was_traced_on_the_host_branches_on_the_worker(worker):
+    def halve(x):
+        return eg.while_loop(lambda y: eg.max(y) > 1, lambda y: y / 2, x * 2) + 1
+
+    graph = eg.function(halve).trace(eg.asarray(DATA))
+    result = graph(eg.asarray(DATA, device=worker))
+    assert result.device is worker
+    np.testing.assert_array_equal(result.numpy(), DATA / 1024 + 1)
+
+
 def test_long_batches_hold_up_no_other_executor_or_client(server, worker, tmp_path):
     gates, pending = [tmp_path / str(index) for index in range(4)], []
     for gate in gates:
@@ -127,6 +137,8 @@ def test_a_wrong_token_is_refused_and_not_logged(server):
     ("data", "cause"),
     [
         (lambda frame: frame(m.Hello(m.VERSION + 1, TOKEN)), "protocol version 1, not 2"),
+        (lambda frame: frame(m.Hello(m.VERSION, "wrong", pulse_for=1)), "token is wrong"),
+        (lambda frame: frame(m.Hello(m.VERSION, TOKEN, pulse_for=0)), "no client 0"),
         (lambda frame: frame(m.Get(1)), "malformed"),
         (lambda frame: PREFIX.pack(MARK, 0, 5000, 0), "limit of 4,096"),
         (lambda frame: PREFIX.pack(MARK, 0, 10, 1), "limit of 0"),
@@ -177,7 +189,7 @@ def test_cut_and_malformed_messages_harm_only_their_own_connection(server, worke
 
 
 def test_a_client_that_never_reads_stalls_only_itself(server, worker, raw):
-    client = raw(server).greet("deaf")
+    client, before = raw(server).greet("deaf"), server.status()["nbytes"]
     (key,) = client.ask(m.Put("uint8", (8 << 20,)), bytes(8 << 20)).values
     client.socket.sendall(raw.frame(m.Get(key)) * 1000)
     eventually(lambda: clients_named(server, "deaf")[0]["requests"] > 32)
@@ -185,7 +197,7 @@ def test_a_client_that_never_reads_stalls_only_itself(server, worker, raw):
     (report,) = clients_named(server, "deaf")
     assert report["requests"] < 40 and report["nbytes"] < 11 << 20
     client.close()
-    eventually(lambda: not clients_named(server, "deaf"))
+    eventually(lambda: not clients_named(server, "deaf") and server.status()["nbytes"] <= before)
 
 
 def test_status_shows_a_clients_text_as_text(server, raw, capsys, monkeypatch):
