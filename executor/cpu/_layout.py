@@ -51,8 +51,7 @@ INSTRUCTION = STEPS_AT + 9
 CALL = 0  # a NumPy loop, DEPTH times over, with its second operand moving by DEPTH_STRIDE
 COPY = 1  # from the first operand to the second; CORE is the itemsize
 GUARD = 2  # give up on the table if any byte of the operand is set
-SUM = 3  # the CALL of a float sum, done in line, for runs of unit steps shorter than SHORT_SUM
-SHORT_SUM = 16
+SUM = 3  # the CALL of a float sum, done in line, for short runs of unit steps
 
 # Extents: how an instruction covers a block of r rows and c columns.
 EACH_ROW = 0  # r runs of c - SKIP elements

@@ -28,6 +28,8 @@ _BLOCK_BYTES = 8192  # of one value
 # Adam's update on 4M floats from 7.0 ms to 4.8, and slowed a sweep of two ops.
 _PREFETCH_BYTES, _PREFETCH_CALLS = 2**25, 5
 _SHORT_ROW = 48  # below this, copying a broadcast out beats calling a loop for each row
+_SHORT_SUM = 16  # from here on, NumPy adds along a row in another order than the opcode SUM
+_NARROW_SUM = 48  # columns below which SUM adds rows together faster than a call for each
 _TILE_COLUMNS = 128  # where an operand is transposed, a squarer block reads whole cache lines
 _SHARE_NS = 70_000  # a stage that takes this long is worth waking the crew for
 _SHARE_WITH_BLAS_NS = 200_000  # more, as a BLAS thread that has lost its core must be waited for
@@ -337,7 +339,8 @@ class _Sweep:
             fold = {"depth": self._depth - skip, "depth_stride": self._depth_stride}
         else:
             fold = {"skip": skip}
-        short = self.grid.columns < at.SHORT_SUM and rest.column_stride == dtype.itemsize
+        limit = _NARROW_SUM if self._depth else _SHORT_SUM
+        short = self.grid.columns < limit and rest.column_stride == dtype.itemsize
         opcode = at.SUM if short and ufunc is np.add and dtype.kind == "f" else at.CALL
         self.instructions.append(Instruction(opcode, at.EACH_ROW, operands, loop, **fold))  # type: ignore[arg-type]
 

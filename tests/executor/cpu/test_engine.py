@@ -279,7 +279,7 @@ assert (statistics.engine, statistics.plain) == (0, 2)
 
 
 @pytest.mark.parametrize("dtype", "fd")
-@pytest.mark.parametrize("short", range(2, 18))
+@pytest.mark.parametrize("short", [*range(2, 18), 47])
 def test_sums_along_and_beside_a_short_axis(short, dtype):
     x = draw((9, 301, short), dtype)
     x[0] = -0.0
