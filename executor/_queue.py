@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
+from numpy import ndarray
 
 from . import _probes
 from ._node import Event, Node, count_references, resolve
+from ._op import Kind
 
 if TYPE_CHECKING:
     from ._clients import Client
@@ -199,22 +201,31 @@ class Queue:
             self.marks.append(Event(self, self.nodes[-1].seq))
         return self.marks[-1]
 
-    def recount_bytes(self) -> None:
-        """Replace the estimate made at submit by what the nodes really pin.
+    def recount_bytes(self, newcomer: Node) -> None:
+        """Replace the estimates made at submit by what the nodes, and `newcomer`, really pin.
 
-        An operand that several nodes share counts once, and a result that has lost its handle not
-        at all, so a long expression on large arrays still fits in one batch.
+        Memory that several nodes or views share counts once, and a result that has lost its handle
+        not at all, so a long expression on large arrays still fits in one batch.
         """
-        references = count_references(self.nodes)
+        references = [*count_references(self.nodes), 1]
         uses = Counter(id(source) for node in self.nodes for source in node.inputs)
-        counted = set(map(id, self.nodes))
-        total = 0
-        for node, count in zip(reversed(self.nodes), reversed(references), strict=True):
+        nodes = [*self.nodes, newcomer]
+        counted = set(map(id, nodes))
+        uncounted: dict[int, int] = {}  # bytes of each array that operands are views of
+        for node, count in zip(reversed(nodes), reversed(references), strict=True):
             if node.call is not None and not node.done:
-                node.nbytes = node.call.output.weight if count > uses[id(node)] else 0
+                held = count > uses[id(node)]
+                if node.call.op.kind is Kind.VIEW:  # it keeps its operand instead
+                    uses[id(node.inputs[0])] -= held
+                    held = False
+                node.nbytes = node.call.output.weight * held
                 for source, spec in zip(node.inputs, node.call.inputs, strict=True):
                     if id(source) not in counted:
                         counted.add(id(source))
-                        node.nbytes += spec.weight
-            total += node.nbytes
-        self.nbytes = total
+                        weight = spec.weight
+                        if type(source) is ndarray and type(base := source.base) is ndarray:
+                            left = uncounted.get(id(base), base.nbytes)
+                            weight = min(weight, left)
+                            uncounted[id(base)] = left - weight
+                        node.nbytes += weight
+        self.nbytes = sum(node.nbytes for node in self.nodes)

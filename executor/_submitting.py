@@ -96,8 +96,11 @@ def _try_to_admit(node: Node, ticket: Ticket) -> bool:
         held = next((w.ticket for w in scopes if w.ticket and w.ticket.count), None)
         ticket.count = 0 if held or from_own_node else 1
         goes_first = ticket.count == 0 or ticket.on_loop
-        if queue.byte_limit is not None and queue.nbytes + node.nbytes > queue.byte_limit:
-            queue.recount_bytes()
+        estimate = node.nbytes if node.call is None else node.call.nbytes  # not an earlier recount
+        if queue.byte_limit is not None and queue.nbytes + estimate > queue.byte_limit:
+            queue.recount_bytes(node)
+        else:
+            node.nbytes = estimate
         if (goes_first or not queue.line or queue.line[0] is ticket) and queue.admits(ticket):
             _append(node)
             if held:

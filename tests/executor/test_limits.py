@@ -1,5 +1,6 @@
 """Promise 2: bounds on nodes and bytes, and the ways to wait for room."""
 
+import threading
 import weakref
 
 import numpy as np
@@ -194,3 +195,15 @@ def test_cancelling_makes_room(gate, background, until):
     until(lambda: ex.statistics().waiting_for_room)
     queued.cancel()
     assert not blocked.result().done()
+
+
+def test_views_of_one_array_count_once_toward_the_byte_limit():
+    gate, x = threading.Event(), eg.asarray(np.ones(1000))
+    early = [x[start : start + 990] for start in range(5)]
+    with eg.Executor(in_flight_bytes=45_000) as ex, ex.scope(block=False):
+        ex.submit(gate.wait)
+        try:
+            total = sum([*early, *(x[start : start + 990] for start in range(5, 10))])
+        finally:
+            gate.set()
+    assert total.numpy().tolist() == [10] * 990
