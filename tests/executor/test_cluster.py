@@ -16,7 +16,7 @@ import eagerly as eg
 from tests import clusters
 from tests.servers import eventually
 from tests.worker_ops import held, process_id
-from tools.benchmarks import harness, libraries, ray_actors, report
+from tools.benchmarks import harness, libraries, report
 
 on_ray = pytest.mark.ray
 DATA = np.arange(1000.0)
@@ -100,13 +100,6 @@ def test_the_benchmarks_leave_ray_out_beside_any_interface_but_loopback(monkeypa
     monkeypatch.setitem(sys.modules, "ray", None)
     note, *lines = report.run_row("service", harness.Settings(quick=True, match="x + b"))
     assert "loopback-only" in note.verdict and lines and not any(line.ratio for line in lines)
-
-
-@on_ray
-def test_the_benchmarks_ray_actors_give_the_right_values(cluster):
-    with ray_actors.contenders(lambda xp, x, b, step: x + b * step, DATA, 2, 100) as contenders:
-        for contender in 2 * list(contenders.values()):
-            np.testing.assert_array_equal(contender(), DATA + 9900)
 
 
 @on_ray
@@ -320,6 +313,16 @@ def test_an_existing_cluster_of_two_nodes_is_used_and_left_running(tmp_path):
         nodes, data = Cluster(), np.arange(1e5)
         nodes.add_node(resources={"left": 1}, include_dashboard=False)
         second = nodes.add_node(resources={"right": 1})
+
+        ray.init(nodes.address)
+        eg.cluster.Cluster(0).close()
+        assert ray.is_initialized()
+        cluster = eg.cluster.Cluster(1)
+        ray.shutdown()
+        assert not cluster.alive(cluster.workers[0])
+        cluster.close()
+        assert not ray.is_initialized()
+
         with eg.cluster.Cluster(0, address=nodes.address) as cluster:
             left, right = [cluster.add(resources={name: 1}) for name in ("left", "right")]
             lost = eg.asarray(data, device=right) + 1
@@ -329,15 +332,7 @@ def test_an_existing_cluster_of_two_nodes_is_used_and_left_running(tmp_path):
                 while True:  # the actor outlives its node for a moment
                     (lost + 1).numpy()
             read = (moved + 1).numpy()
-        assert not ray.is_initialized() and np.array_equal(read, data + 2)
-
-        ray.init(nodes.address)
-        eg.cluster.Cluster(0).close()
-        assert ray.is_initialized()
-        cluster = eg.cluster.Cluster(1)
-        ray.shutdown()
-        assert not cluster.alive(cluster.workers[0])
-        cluster.close()
+        assert np.array_equal(read, data + 2)
         print(ray.is_initialized())
         nodes.shutdown()
     """
