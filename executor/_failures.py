@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ._clients import Client
-from ._node import LOCK, Node, now
+from ._node import LOCK, Node, now, resolve
 from ._status import AbortedError, CancelledError, Status, add_note
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ class Account:
 
 _open: dict[Failure, None] = {}
 overflow: list[Failure] = []
-last_delivery = 0
+last_delivery = 0  # no node submitted since then can have been undone
 _NOBODY = Client(logger)  # delivering to it strikes only the accounts that need no delivery
 
 
@@ -155,6 +155,23 @@ def _evict() -> None:
         if not victim.seen:
             overflow.append(victim)
         deliver(victim, None)
+
+
+def is_undone(update: Node) -> bool:
+    """Whether a pending update is bound to fail, by a failure that has since been delivered."""
+    nodes, seen = [update], {update}
+    while nodes:
+        node = nodes.pop()
+        failure = node.failure or node.skipped_by
+        if failure is not None and update.seq < failure.delivery_time(update) < math.inf:
+            return True
+        node = node.whole or node
+        for at, source in enumerate(() if node.done else node.inputs):
+            source = resolve(source, node.seq)
+            if type(source) is Node and source not in seen and at not in node.updated:
+                seen.add(source)
+                nodes.append(source)
+    return False
 
 
 def skip(node: Node) -> Failure | None:

@@ -118,11 +118,14 @@ class Node(Event):
         "parts",
         "previous",
         "skipped_by",
+        "undone_from",
         "value",
         "variable",
         "whole",
         "work",
     )
+
+    undone_from: int  # for a failed update, the seq of the first one that `previous` leaves out
 
     def __init__(
         self,
@@ -233,8 +236,10 @@ def resolve(source: Any, when: float) -> Any:
 
 def last_good(source: Any, failed: Node) -> Any:
     """What takes the place of a failed update of `source`, once the failure is delivered."""
-    source = resolve(source, failed.seq)
+    source, failed.undone_from = resolve(source, failed.seq), failed.seq
     if type(source) is Node and source.failure is failed.failure and source.is_update:
+        if not source.is_write:
+            failed.undone_from = source.undone_from
         return source.previous
     return source
 

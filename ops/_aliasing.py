@@ -174,8 +174,8 @@ def update(base: Tensor, op: Op, /, *given: Any, **settings: Any) -> None:
             result = apply(op, base, *operands, **settings)
         if type(result._source) is Node:
             mark_update(result._source, base._source)
-            if result._history is not None and base._history:
-                result._history.previous = base._history
+            if (history := result._history) is not None:
+                history.previous, history.written_at = base._history or None, result._source.seq
         if base._spec.known and not result._spec.known:
             result._spec = base._spec  # only an operand's length depends on data
         base._become(result)

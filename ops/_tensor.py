@@ -7,7 +7,7 @@ import numpy as np
 from .. import _failures
 from .._device import CPU, Device, DeviceLike, find_device
 from .._handle import Handle, fetch, wait_for
-from .._node import Node
+from .._node import LOCK, Node
 from .._residents import Resident
 from .._spec import Array, DType, Shape, Spec, placed, spec_like
 from ._methods import ArrayMethods
@@ -22,9 +22,11 @@ if TYPE_CHECKING:
 class History(dict[Any, Any]):
     """What each tape or accumulator has noted about one value, under its interceptor."""
 
-    __slots__ = ("__weakref__", "previous")
+    __slots__ = ("__weakref__", "previous", "written_at")
 
-    previous: "History"  # set if a queued write made the value, since that may be undone
+    # Both are set if a queued write made the value, since that may be undone.
+    previous: "History | None"
+    written_at: int
 
 
 class Tensor(ArrayMethods, Protocols, Handle[Array]):
@@ -45,14 +47,13 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
     def _current(self) -> Any:
         source = self._source
         if type(source) is Node and type(self._aliases) is _aliasing.View:
-            base = self._aliases.base._current()  # which may find a write to it undone
-            pending_write = type(base) is Node and base.is_update and not base.done
-            if pending_write and source.seq < _failures.last_delivery:
-                self._source = _aliasing.STALE  # that may be undone too, but only for later ops
+            self._aliases.base._current()  # which may find that a write to it has been undone
             source = self._source
         if source is _aliasing.STALE:
             _aliasing.refresh(self)
             source = self._source
+        if type(source) is Node and source.is_update and source.seq < _failures.last_delivery:
+            source = self._without_undone_writes()
         if type(source) is Node and source.done:
             settled = super()._current()
             if self._source is source:  # else another thread has just assigned to this tensor
@@ -60,14 +61,29 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
             if source.failure is not None and settled is not source:
                 _aliasing.expire_views(self)
                 while type(source) is Node and source.failure and source is not settled:
-                    self._history, source = (
-                        getattr(self._history, "previous", None),
-                        source.previous,
-                    )
+                    if not source.is_write:  # tapes record no write to a variable
+                        self._forget_writes(source.undone_from)
+                    source = source.previous
             source = settled
         if not self._spec.known and type(source) in (np.ndarray, Resident):
             self._spec = placed(spec_like(source), self._spec.device)
         return source
+
+    def _without_undone_writes(self) -> Any:
+        """Step back past pending writes that will be undone. Views and tapes must know now."""
+        with LOCK:
+            source = self._source
+            while type(source) is Node and source.is_update and not source.done:
+                if source.is_write or not _failures.is_undone(source):
+                    break
+                self._forget_writes(source.seq)
+                _aliasing.expire_views(self)
+                source = self._source = source.inputs[0]
+        return source
+
+    def _forget_writes(self, since: int) -> None:
+        while self._history is not None and getattr(self._history, "written_at", 0) >= since:
+            self._history = self._history.previous
 
     def _on_host(self) -> Any:
         return self._current() if self._spec.device.is_host else fetch(self._current())

@@ -272,3 +272,33 @@ def test_a_repeated_pass_gives_the_same_bits_with_fewer_ops(queued, gate):
             assert_array_equal(*pair, strict=True)
     assert fewer < count
     assert_allclose(step(4.0)[0][0], 4 * first[0])
+
+
+@pytest.mark.parametrize("pending", [False, True])
+def test_a_write_that_is_undone_leaves_no_mark_on_the_gradient(gate, pending):
+    x, other = eg.asarray([1.0, 2.0]), eg.Executor()
+    with eg.GradientTape() as tape:
+        tape.watch(x)
+        y, bad, shut = x * 3, eg.take(eg.ones(2), 5), gate(other)
+        with other.scope():
+            y[0] = bad + 1
+            y[1] = 0
+        if not pending:
+            shut.open()
+            eg.wait([y])
+        with pytest.raises(IndexError):
+            eg.sync()
+        loss = eg.sum(y * y)
+    shut.open()
+    assert (loss.item(), tape.gradient(loss, x).tolist()) == (45, [18, 36])
+
+
+def test_a_read_of_a_variable_stays_watched_when_the_write_before_it_is_undone():
+    w = eg.Variable(2.0)
+    w.assign(eg.take(eg.ones(2), 5))
+    with eg.GradientTape() as tape:
+        read = eg.asarray(w)
+        with pytest.raises(IndexError):
+            eg.sync()
+        loss = read * w
+    assert tape.gradient(loss, w).item() == 4
