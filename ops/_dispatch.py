@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from .. import _probes, ops  # `ops` for `asarray`, which applies ops itself
+from .. import _failures, _probes, ops  # `ops` for `asarray`, which applies ops itself
 from .._ambient import (
     Ambient,
     ambient,
@@ -104,9 +104,14 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
             return tensor
         return _launch(current, call, (first, second), True)
     # Queueing is spelt out too, which takes a quarter off an op on a GPU, where every op is queued.
+    since = _failures.last_delivery  # an older node may stand on a write that has been undone
     if (
-        (not first.done if type(first) is Node else type(first) in _VALUES)
-        and (not second.done if type(second) is Node else type(second) in _VALUES)
+        (not first.done and first.seq > since if type(first) is Node else type(first) in _VALUES)
+        and (
+            not second.done and second.seq > since
+            if type(second) is Node
+            else type(second) in _VALUES
+        )
         and call.output.known
     ):
         queue = current.queue or defaults.queue
@@ -175,7 +180,7 @@ def prepare(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[A
             operand = ops.asarray(operand)
         source = operand._source
         if type(source) is not ndarray or not operand._spec.known:
-            if type(source) is not Node or source.done or operand._aliases is not None:
+            if type(source) is not Node or source.done or source.seq < _failures.last_delivery:
                 source = operand._current()
             ready = ready and type(source) is ndarray
         key.append(operand._spec)
