@@ -54,6 +54,7 @@ class WorkerDevice(RemoteDevice):
 
         `initial` makes it if there is none yet, and otherwise must have its shape and dtype.
         """
+        _check_name(name)
         buffer = None if initial is None else self.copy_in(np.array(asarray(initial), order="C"))
         reply = self.ask(
             m.UseVariable(name, "open", None if buffer is None else operand_of(buffer))
@@ -62,7 +63,16 @@ class WorkerDevice(RemoteDevice):
 
     def graph(self, name: str, /) -> "SharedGraph":
         """The graph that the worker serves as `name`. It waits for the worker's answer."""
+        _check_name(name)
         return SharedGraph(self, name, self.ask(m.DescribeGraph(name)))
+
+
+def _check_name(name: object) -> None:
+    """The worker would take the message for malformed, and end the session."""
+    if not isinstance(name, str):
+        raise TypeError(f"the name of what is shared must be a str, not {name!r}")
+    if len(name) > m.MAX_NAME:
+        raise ValueError(f"a name may have {m.MAX_NAME} characters at most, not {len(name):,}")
 
 
 def _specs(device: RemoteDevice, reply: m.Described) -> list[Spec]:

@@ -11,8 +11,9 @@ from .._spec import Array, DType, Shape
 from ._limits import MAX_IDS, MAX_INLINE, MAX_OPERANDS, WorkerLimits
 
 VERSION = 1
+MAX_NAME = 256
 
-Name: TypeAlias = Annotated[str, Meta(max_length=256)]
+Name: TypeAlias = Annotated[str, Meta(max_length=MAX_NAME)]
 Lengths: TypeAlias = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=MAX_AXES)]
 Errstate: TypeAlias = dict[
     Literal["divide", "over", "under", "invalid"], Literal["raise", "ignore"]

@@ -78,3 +78,14 @@ def test_a_graphs_variables_are_shared_and_survive_a_failed_call(server, worker)
 def test_a_shared_graph_gives_no_silent_gradient(worker):
     with pytest.raises(Exception, match="graph 'score'"):
         eg.grad(lambda x: eg.sum(worker.graph("score")(x)["scores"]))(eg.ones((1, 3)))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [(5, TypeError), ("x" * 257, ValueError)], ids=["5", "x"]
+)
+def test_a_bad_name_does_not_cost_the_session(worker, name, kind):
+    kept = eg.arange(100, device=worker)
+    for find in worker.variable, worker.graph:
+        with pytest.raises(kind, match="name"):
+            find(name)
+    assert int(eg.sum(kept)) == 4950
