@@ -118,13 +118,16 @@ def check_attributes(op: Op, settings: Settings) -> None:
             raise ValueError(f"{op.name} cannot have the attribute {name}={value!r}")
 
 
-def check_size(spec: Spec, max_bytes: int) -> None:
-    """An empty axis does not excuse the others, along which an op may make an index."""
+def check_size(spec: Spec, max_bytes: int, may_index: bool = True) -> None:
+    """An op may make an index along any axis, and an empty axis does not excuse the others."""
     for part in spec.parts or (spec,):
         lengths = [max(length, 1) for length in part.shape]
-        nbytes = max(math.prod(lengths) * part.dtype.itemsize, max(lengths, default=0) * 8)
-        if part.ndim > MAX_AXES or nbytes > max_bytes:
+        if part.ndim > MAX_AXES or math.prod(lengths) * part.dtype.itemsize > max_bytes:
             raise ValueError(f"{part} is larger than the limit of {max_bytes:,} bytes")
+        if (may_index or not part.size) and max(lengths, default=0) * 8 > max_bytes:
+            raise ValueError(
+                f"an index along {part} is larger than the limit of {max_bytes:,} bytes"
+            )
 
 
 def bind_untrusted(op: Op, inputs: tuple[Spec, ...], settings: Settings) -> Call:

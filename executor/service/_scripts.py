@@ -112,7 +112,7 @@ class Recipe:
         op, settings, _, _ = self._ops[place]
         call = bind_untrusted(op, specs, settings)
         try:
-            check_size(call.output, self._max_bytes)
+            check_size(call.output, self._max_bytes, op.kind is Kind.OPAQUE and op.name != "full")
         except ValueError as error:
             raise MemoryError(f"{op.name}: {error}") from None
         return call

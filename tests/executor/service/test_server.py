@@ -280,3 +280,8 @@ def test_a_mistake_in_connecting_names_its_cause(no_sockets, arguments, cause):
     options = {"address": "127.0.0.1:1", "token": TOKEN, **arguments}
     with pytest.raises(ValueError, match=cause):
         eg.connect(options.pop("address"), **options)
+
+
+def test_narrow_elements_count_at_their_own_size(worker):
+    count = 9_000_000  # past the limit at 8 bytes each
+    assert bool(eg.all(eg.zeros(count, dtype=eg.uint8, device=worker) + 1 > 0))
