@@ -20,11 +20,13 @@ from .._residents import Resident
 from .._spec import Array, DType, Shape
 from . import _messages as m
 from ._errors import rebuild
-from ._limits import MAX_IDS, MAX_INLINE, MAX_PROGRAMS
+from ._limits import MAX_HEADER, MAX_IDS, MAX_INLINE, MAX_PROGRAMS
 from ._messages import Answer
 from ._scripts import script_of
 
 _FREE_AFTER_SECONDS = 0.02
+_INLINE_BUDGET = MAX_HEADER // 2  # the rest is for the script and for ids
+_MAX_OPERAND_BYTES = 2 * MAX_INLINE
 _numbers = itertools.count()
 
 
@@ -74,6 +76,10 @@ def operand_of(buffer: Buffer) -> m.Operand:
     return buffer.key if isinstance(buffer, Remote) else buffer
 
 
+def _size_in_message(inline: m.Inline) -> int:
+    return len(inline.data) + len(inline.shape) + 20  # the dtype's name, and MessagePack's marks
+
+
 @lru_cache(maxsize=32)
 def _name_of(dtype: DType) -> str:
     return dtype.name  # which takes microseconds
@@ -121,6 +127,8 @@ class RemoteDevice(Device):
 
     def run(self, program: Program, inputs: Sequence[Any], /) -> list[Any]:
         key, script = script_of(program)
+        if len(inputs) * _MAX_OPERAND_BYTES > _INLINE_BUDGET:
+            inputs = self._fitted(inputs)
         operands = list(map(operand_of, inputs))
         request = m.Run(key, operands, None if key in self._sent else script, strict_errstate())  # type: ignore[arg-type]
         reply = self.ask(request)
@@ -134,6 +142,16 @@ class RemoteDevice(Device):
         dtypes = [part.dtype for spec in specs for part in spec.parts or (spec,)]
         made = iter(self._buffers(reply, dtypes))
         return [tuple([next(made) for _ in x.parts]) if x.parts else next(made) for x in specs]
+
+    def _fitted(self, buffers: Sequence[Buffer]) -> list[Buffer]:
+        """Send ahead the small arrays for which one message has no room."""
+        fitted, room = list(buffers), _INLINE_BUDGET
+        for at, each in enumerate(buffers):
+            if isinstance(each, m.Inline) and (room := room - _size_in_message(each)) < 0:
+                array = m.array_of(each.data, each.dtype, each.shape)
+                request = m.Put(each.dtype, each.shape)
+                (fitted[at],) = self.make(request, [array.dtype], m.payload_of(array))
+        return fitted
 
     def ask(self, request: m.AnyRequest) -> Any:
         """Wait for the reply to a request, and raise what the worker raised."""

@@ -285,3 +285,9 @@ def test_a_mistake_in_connecting_names_its_cause(no_sockets, arguments, cause):
 def test_narrow_elements_count_at_their_own_size(worker):
     count = 9_000_000  # past the limit at 8 bytes each
     assert bool(eg.all(eg.zeros(count, dtype=eg.uint8, device=worker) + 1 > 0))
+
+
+def test_an_op_may_have_more_small_operands_than_fit_in_a_message(worker):
+    rows = np.arange(16_000 * 32.0).reshape(-1, 32)
+    stacked = eg.stack([eg.asarray(row, device=worker) for row in rows])
+    np.testing.assert_array_equal(stacked.numpy(), rows)
