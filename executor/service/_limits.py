@@ -29,8 +29,17 @@ def _most_of_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 3 // 4
 
 
+def _check(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+    """Limits are sent to each client, so one that cannot travel would refuse them all."""
+    if type(value) not in (int, field.type):
+        kind = "an int" if field.type is int else "a float"
+        raise TypeError(f"the limit {field.name} must be {kind}, not {value!r}")
+    if not value > 0 or (type(value) is int and value >= 2**63):
+        raise ValueError(f"the limit {field.name} must be above 0 and below 2**63, not {value}")
+
+
 def _limit(default: Any, text: str) -> Any:
-    return attrs.field(default=default, validator=attrs.validators.gt(0), metadata={"help": text})
+    return attrs.field(default=default, validator=_check, metadata={"help": text})
 
 
 @attrs.frozen(kw_only=True)

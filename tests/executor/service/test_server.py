@@ -291,3 +291,9 @@ def test_an_op_may_have_more_small_operands_than_fit_in_a_message(worker):
     rows = np.arange(16_000 * 32.0).reshape(-1, 32)
     stacked = eg.stack([eg.asarray(row, device=worker) for row in rows])
     np.testing.assert_array_equal(stacked.numpy(), rows)
+
+
+@pytest.mark.parametrize("value", [1e9, np.int64(1), 0, 2**64])
+def test_a_limit_that_no_client_could_be_told_is_refused(value):
+    with pytest.raises((TypeError, ValueError), match="the limit client_bytes must be"):
+        eg.WorkerLimits(client_bytes=value)
