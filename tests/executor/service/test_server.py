@@ -287,8 +287,10 @@ def test_narrow_elements_count_at_their_own_size(worker):
     assert bool(eg.all(eg.zeros(count, dtype=eg.uint8, device=worker) + 1 > 0))
 
 
-def test_an_op_may_have_more_small_operands_than_fit_in_a_message(worker):
-    rows = np.arange(16_000 * 32.0).reshape(-1, 32)
+def test_an_op_may_have_more_small_operands_than_fit_in_a_message(worker, monkeypatch):
+    monkeypatch.setattr("eagerly.service._client.MAX_HEADER", 8192)
+    monkeypatch.setattr("eagerly.service._remote._INLINE_BUDGET", 4096)
+    rows = np.arange(50 * 32.0).reshape(-1, 32)
     stacked = eg.stack([eg.asarray(row, device=worker) for row in rows])
     np.testing.assert_array_equal(stacked.numpy(), rows)
 
