@@ -1,6 +1,6 @@
 """`Tensor`: a handle to an array."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -201,11 +201,14 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
 
         __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = __add__
         __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __add__
-        __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __add__
-        __rpow__ = __rmatmul__ = __ipow__ = __imatmul__ = __add__
+        __rpow__ = __rmatmul__ = __add__
         __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __add__
         __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = __add__
-        __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = __add__
+
+        def __iadd__(self, other: "Operand", /) -> Self: ...
+
+        __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __iadd__
+        __imatmul__ = __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = __iadd__
         __lt__ = __le__ = __gt__ = __ge__ = __add__
         __pos__ = __abs__ = __invert__ = __neg__
 

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -107,19 +107,21 @@ def _small_ops(worker: eg.Device, name: str, settings: Settings, with_ray: bool)
     steps = settings.size(5000)
     x, b = uniform(2, (4, 4))
     there = [eg.asarray(each, device=worker) + 0 for each in (x, b)]
-    contenders = {OURS: partial(chain, name, steps, eg, *there)}
+    contenders: dict[str, Callable[[], Any]] = {OURS: partial(chain, name, steps, eg, *there)}
     expected = partial(chain, name, steps, np, x, b)
     title = f"{steps:,} pipelined ops on 16 elements: {name}"
     with_ray &= settings.match in title  # it takes seconds to start
     targets = [Target([ray_actors.PLAIN], 10), Target([ray_actors.COMPILED], 10)]
-    with ray_actors.contenders(STEPS[name], x, b, steps) if with_ray else nullcontext({}) as peers:
-        yield Case(title, {**contenders, **peers}, targets, expected, per=steps)
+    with ExitStack() as stack:
+        if with_ray:
+            contenders |= stack.enter_context(ray_actors.contenders(STEPS[name], x, b, steps))
+        yield Case(title, contenders, targets, expected, per=steps)
 
 
 def _round_trip(worker: eg.Device, raw: Callable[[Any], Any], count: int) -> Case:
     (array,) = uniform(1, (count,))
     tensor = eg.asarray(array)
-    contenders = {OURS: lambda: tensor.to_device(worker).numpy(), SOCKET: partial(raw, array)}
+    contenders = {OURS: lambda: tensor.to_device(worker).numpy(), SOCKET: lambda: raw(array)}
     title = f"{array.nbytes / 2**20:g} MB there and back"
     return Case(title, contenders, [Target([SOCKET], 0.5)], lambda: array)
 

@@ -93,7 +93,8 @@ def _chain_case(steps: int, side: int, target: float, afresh: bool) -> Case:
             return lambda: np.asarray(trace(lambda x, m: _chain(xp, steps, x, m))(*inputs))
         return lambda: np.asarray(traced(*inputs))
 
-    contenders = {OURS: contender(eg, eg.function), "NumPy": partial(_chain, np, steps, *arrays)}
+    contenders = {OURS: contender(eg, eg.function)}
+    contenders["NumPy"] = partial(_chain, np, steps, *arrays)
     if installed("jax"):
         import jax
 
