@@ -1,8 +1,10 @@
 """Saying what a queue is waiting for, in a timeout's message and in `dump`. Any thread runs it."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from traceback import walk_stack
+from types import FrameType
 from typing import TextIO
 
 from ._node import LOCK, Event, Node, awaited_by, user_frame
@@ -78,12 +80,25 @@ def _name(event: Event) -> str:
     return str(event) if type(event) is Node else f"{event.goal} on executor {event.queue.name!r}"
 
 
+def _top_frames() -> list[FrameType]:
+    """Each thread's innermost frame. Needs LOCK, so that only one caller stops the collector."""
+    # Python 3.11 locks its list of threads meanwhile. A collection could run a finalizer
+    # there, and so pass the GIL to a thread that then waits for that lock for ever.
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        return list(sys._current_frames().values())
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def _position(node: Node) -> str:
     """Where a running function has got to, or the device that an op is on."""
     job = node.job  # which its runner clears without LOCK
     if job is None:
         return f" on {node.call.site}" if node.call and node.call.site else ""
-    for top in sys._current_frames().values():
+    for top in _top_frames():
         for frame, _ in walk_stack(top):
             if frame.f_code is job._call.__code__ and frame.f_locals.get("node") is node:
                 line = user_frame(top)

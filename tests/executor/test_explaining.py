@@ -1,6 +1,7 @@
 import gc
 import io
 import re
+import sys
 
 import pytest
 
@@ -95,3 +96,14 @@ def test_eagerly_sync_runs_everything_on_the_caller(script, monkeypatch):
     """)
     assert run.stdout == "True 300000.0\n", run.stderr
     assert "IndexError" in run.stderr
+
+
+def test_no_collection_can_start_while_python_lists_the_threads(ex, gate, monkeypatch, until):
+    frames, collecting = sys._current_frames, []
+    monkeypatch.setattr(
+        sys, "_current_frames", lambda: collecting.append(gc.isenabled()) or frames()
+    )
+    gate(ex)
+    until(lambda: "now in" in dumped())
+    assert collecting and not any(collecting)
+    assert gc.isenabled()
