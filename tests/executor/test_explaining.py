@@ -99,11 +99,9 @@ def test_eagerly_sync_runs_everything_on_the_caller(script, monkeypatch):
 
 
 def test_no_collection_can_start_while_python_lists_the_threads(ex, gate, monkeypatch, until):
-    frames, collecting = sys._current_frames, []
-    monkeypatch.setattr(
-        sys, "_current_frames", lambda: collecting.append(gc.isenabled()) or frames()
-    )
+    frames, states = sys._current_frames, []
+    monkeypatch.setattr(sys, "_current_frames", lambda: states.append(gc.isenabled()) or frames())
     gate(ex)
     until(lambda: "now in" in dumped())
-    assert collecting and not any(collecting)
+    assert states and not any(states)
     assert gc.isenabled()
