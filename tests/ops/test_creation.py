@@ -66,7 +66,7 @@ def test_writing_to_a_new_tensor_changes_no_other():
         (lambda: eg.arange(np.inf), ValueError, "inf"),
         (lambda: eg.arange(300, 303, dtype=eg.int8), OverflowError, "300"),
         (lambda: eg.linspace(0, 1, -1), ValueError, "negative"),
-        (lambda: eg.eye(2, device="cuda:7"), ValueError, "cuda:7"),
+        (lambda: eg.eye(2, device="tpu:7"), ValueError, "tpu:7"),
     ],
 )
 def test_mistakes_raise_at_the_call(gate, call, error, message):

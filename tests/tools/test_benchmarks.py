@@ -64,6 +64,7 @@ def test_a_wrong_result_is_refused_on_the_first_call_or_later(results):
         list(measure(Case("work", contenders, []), QUICK))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", sorted(set(report.ROWS) - {"every-op", "memory", "model"}))
 def test_a_row_runs_without_peers(row, monkeypatch):
     monkeypatch.setattr(libraries, "installed", lambda module: False)
@@ -72,6 +73,7 @@ def test_a_row_runs_without_peers(row, monkeypatch):
     assert [line.case for line in lines if line.verdict == report.FAILED] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "match"),
     [

@@ -32,6 +32,10 @@ def clients_named(server, name):
     return [each for each in server.status()["clients"] if each["name"] == name]
 
 
+def client_numbers(server):
+    return {each["number"] for each in server.status()["clients"]}
+
+
 def test_an_operators_op_runs_in_the_workers_process(server, worker):
     assert int(worker_ops.process_id(eg.zeros(1, device=worker))) == server.process.pid
 
@@ -117,12 +121,14 @@ def test_a_hundred_clients_compute_at_once(server):
 
 
 def test_closing_frees_everything_and_old_tensors_say_why(server):
+    others = client_numbers(server)  # the device contract's clients stay for the whole run
     with server.connect() as device:
         x = eg.asarray(DATA, device=device)
         eg.sync()
+        (ours,) = client_numbers(server) - others
     with pytest.raises(ConnectionError, match="this client closed"):
         x.numpy()
-    eventually(lambda: not server.status()["clients"])
+    eventually(lambda: ours not in client_numbers(server))
 
 
 def test_a_wrong_token_is_refused_and_not_logged(server):
