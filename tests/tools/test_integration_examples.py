@@ -46,7 +46,10 @@ async def until(condition):
 
 def test_the_endpoint_runs_as_a_script_and_stops_at_ctrl_c():
     command = [sys.executable, web_endpoint.__file__, "--port", "0"]
+    # A shell's background job ignores SIGINT, and so would its child, unless we handle it here.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        signal.signal(signal.SIGINT, previous)
         try:
             url = urlsplit(server.stdout.readline().strip())
             with closing(HTTPConnection("127.0.0.1", url.port)) as connection:
