@@ -7,6 +7,7 @@ import signal
 import socket
 import ssl
 import stat
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
@@ -240,6 +241,10 @@ async def _letting_go(work: Awaitable[T]) -> T:
     try:
         return await work
     except (trio.Cancelled, BrokenError) as error:
+        link: BaseException | None = error
+        while link is not None:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__cause__ or link.__context__
         error.__traceback__ = error.__context__ = None
         raise
 
