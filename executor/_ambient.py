@@ -1,8 +1,9 @@
 """What is current for the caller: executor, scope, interceptors and floating-point state."""
 
 import threading
+from collections.abc import Callable
 from contextvars import Context, ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -20,18 +21,58 @@ class Ambient:
     interceptors: tuple[Any, ...] = ()  # innermost last
     node: Node | None = None  # the node whose user code this is
     outer: "Ambient | None" = None  # what leaving the current block restores
+    block: "Block | None" = None  # how this differs from `outer`
+    below: "Ambient | None" = None  # keeps what `peeled` gives
 
+    def peeled(self) -> "Ambient":
+        """The same without its innermost interceptor."""
+        self.below = Ambient(self.queue, self.work, self.interceptors[:-1], self.node)
+        return self.below
+
+
+Stack: TypeAlias = tuple[Any, ...]
+Block: TypeAlias = tuple[object, Callable[[Stack], Stack] | None, dict[str, Any]]
+"""The arguments of `enter`."""
 
 ambient: ContextVar[Ambient] = ContextVar("eagerly.ambient", default=Ambient())  # noqa: B039
 
 
-def enter(**changes: Any) -> None:
-    outer = ambient.get()
-    ambient.set(attrs.evolve(outer, outer=outer, **changes))
+def enter(
+    owner: object = None, restack: Callable[[Stack], Stack] | None = None, /, **changes: Any
+) -> None:
+    """Open a block. One that users open has an `owner`, since they may leave it out of turn.
+
+    `restack` gives its interceptors from those around it, and `changes` are its other fields.
+    """
+    ambient.set(_within(ambient.get(), (owner, restack, changes)))
 
 
-def leave() -> None:
-    ambient.set(ambient.get().outer or Ambient())
+def _within(outer: Ambient, block: Block) -> Ambient:
+    _, restack, changes = block
+    interceptors = outer.interceptors if restack is None else restack(outer.interceptors)
+    inner = Ambient(outer.queue, outer.work, interceptors, outer.node, outer, block)
+    for name in changes:
+        setattr(inner, name, changes[name])
+    return inner
+
+
+def leave(owner: object = None) -> Ambient | None:
+    """Close the innermost block of `owner`, and give what was current just inside it.
+
+    Blocks that were opened after it, as by a generator's caller, stay open. Nothing changes if the
+    block belongs to another thread or task.
+    """
+    inside = ambient.get()
+    later: list[Block] = []
+    while (rest := inside.outer) is not None and (block := inside.block) is not None:
+        if block[0] is owner:
+            while later:
+                rest = _within(rest, later.pop())
+            ambient.set(rest)
+            return inside
+        later.append(block)
+        inside = rest
+    return None
 
 
 class _Defaults(threading.local):

@@ -280,7 +280,7 @@ class Executor:
     def __enter__(self) -> Self:
         if self.closed:
             raise closed_error(self._queue)
-        _ambient.enter(queue=self._queue)
+        _ambient.enter(self, queue=self._queue)
         return self
 
     def __exit__(
@@ -302,7 +302,7 @@ class Executor:
 
     def _leave(self, error: BaseException | None) -> bool:
         """Leave a `with` block, and say whether to wait for the queue."""
-        _ambient.leave()
+        _ambient.leave(self)
         if error is None or not _is_interruption(error):
             return True
         self._abandon(error)
@@ -357,7 +357,7 @@ class Scope:
 
     def _enter(self, ticket: Ticket | None) -> Self:
         work = Work(self, self._queue, _ambient.ambient.get().work, self._block, ticket)
-        _ambient.enter(queue=self._queue, work=work)
+        _ambient.enter(self, queue=self._queue, work=work)
         return self
 
     def __enter__(self) -> Self:
@@ -366,8 +366,8 @@ class Scope:
         return self._enter(None)
 
     def __exit__(self, *exc_info: object) -> None:
-        work = _ambient.ambient.get().work
-        _ambient.leave()
+        inside = _ambient.leave(self)
+        work = None if inside is None else inside.work
         if work is not None and work.ticket is not None:
             withdraw(work.ticket)
 

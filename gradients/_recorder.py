@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import ops
-from .._ambient import Ambient, ambient, leave
+from .._ambient import Stack, ambient, enter, leave
 from .._node import LOCK
 from .._op import Attrs, Kind, Op
 from ..ops._device import Unplaced, stacked
@@ -35,14 +35,15 @@ class Recorder:
         self._prune_at = _MIN_PRUNE_AT
 
     def start(self) -> None:
-        outer = ambient.get()
-        if self in outer.interceptors:
+        if self in ambient.get().interceptors:
             raise RuntimeError("this tape or accumulator is already recording here")
-        ambient.set(
-            Ambient(outer.queue, outer.work, stacked(outer.interceptors, self), outer.node, outer)
-        )
+        enter(self, self._join)
 
-    stop = staticmethod(leave)
+    def _join(self, around: Stack) -> Stack:
+        return stacked(around, self)
+
+    def stop(self) -> None:
+        leave(self)
 
     @contextmanager
     def recording(self) -> Iterator[None]:

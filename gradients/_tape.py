@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 
 from .. import ops
-from .._ambient import ambient, enter, leave
+from .._ambient import enter, leave
 from .._spec import placed, spec_of
 from ..ops._device import Unplaced
 from ..ops._dispatch import constant
@@ -74,12 +74,12 @@ class GradientTape:
     @contextmanager
     def stop_recording(self) -> Iterator[None]:
         """Inside this block, the caller's ops give constants, as far as this tape knows."""
-        interceptors = ambient.get().interceptors
-        enter(interceptors=tuple([each for each in interceptors if each is not self._tape]))
+        pause, tape = object(), self._tape
+        enter(pause, lambda around: tuple([each for each in around if each is not tape]))
         try:
             yield
         finally:
-            leave()
+            leave(pause)
 
     def reset(self) -> None:
         """Forget all that was recorded and watched."""

@@ -142,11 +142,11 @@ class DeviceScope:
         pass
 
     def __enter__(self) -> Device:
-        enter(interceptors=(*unscoped(ambient.get().interceptors), self))
+        enter(self, lambda around: (*unscoped(around), self))
         return self.device
 
     def __exit__(self, *exc_info: object) -> None:
-        leave()
+        leave(self)
 
 
 def device(name: Device | str, /) -> DeviceScope:

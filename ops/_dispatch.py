@@ -36,10 +36,11 @@ _VALUES = (Resident, ndarray)
 _MAX_CACHED_CALLS = 1024  # for each op
 # Python builds a bound method for each call on an imported name, at 40 ns apiece.
 _new, _ambient_now, _errstate_now = object.__new__, ambient.get, numpy_errstate.get
+_set_ambient, _reset_ambient = ambient.set, ambient.reset
 
 
 class Interceptor(Protocol):
-    """A tape, a tracer or a device scope. Push one with `_ambient.enter(interceptors=...)`."""
+    """A tape, a tracer or a device scope. Push one with `_ambient.enter`."""
 
     def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
         """Give the op's result. Ops applied meanwhile see only the interceptors below this one.
@@ -244,12 +245,11 @@ def _intercept(current: Ambient, op: Op, operands: Sequence[Any], attrs: Attrs) 
     if relaxed_traces and (tracer := current_tracer()) in relaxed_traces:
         operands = tracer.lengths_as_tensors(op, operands, attrs)
     tensors = up_to_date(operands)
-    below = Ambient(current.queue, current.work, current.interceptors[:-1], current.node)
-    token = ambient.set(below)
+    token = _set_ambient(current.below or current.peeled())
     try:
         return current.interceptors[-1].intercept(op, tensors, attrs)
     finally:
-        ambient.reset(token)
+        _reset_ambient(token)
 
 
 def constant(array: Array) -> Tensor:
