@@ -6,6 +6,8 @@ A `Call` is worked out once and cached, so none of this runs per op.
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial
+from itertools import repeat
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,12 @@ HAND_OFF_NS = 60_000
 
 PYTHON_CALL_NS = 500
 _MAY_THREAD_BYTES = 2**14  # BLAS and LAPACK keep smaller operands to one thread
+
+shortcuts: dict[Op, Callable[..., Callable[..., Any] | None]] = {}
+"""`(*specs, **attrs)` gives None, or a function of NumPy arrays that beats the op's reference.
+
+It makes its choices once for a signature. Its results have the reference's bits.
+"""
 
 
 @define(eq=False, repr=False)
@@ -95,7 +103,7 @@ def bind(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...]
     opaque = op.kind is Kind.OPAQUE and outline is None
     can_fail = opaque or (op.can_fail is not None and op.can_fail(*inputs))
     run = _plain_form(op, inputs, attributes, output)
-    may_use_blas = op.kind in (Kind.PRODUCT, Kind.OPAQUE) and not op.user_code
+    may_use_blas = (opaque or op.kind is Kind.PRODUCT) and not op.user_code
     if may_use_blas and sum(spec.nbytes for spec in (*inputs, output)) >= _MAY_THREAD_BYTES:
         run = guarded(run)
     inline = cost < HAND_OFF_NS and not op.user_code
@@ -189,6 +197,8 @@ def _plain_form(
     op: Op, inputs: tuple[Spec, ...], attributes: Attrs, output: Spec
 ) -> Callable[..., Any]:
     if op.kind is Kind.CAST:
+        if output.contiguous and output.shape == inputs[0].shape:
+            return methodcaller("astype", output.dtype, "C")
         return partial(_cast, output)
     if op.kind is Kind.ELEMENTWISE and op.ufunc is not None:
         return _ufunc_form(op, op.ufunc, inputs, output)
@@ -200,6 +210,8 @@ def _plain_form(
         compute: Callable[..., Any] = partial(op.ufunc.reduce, **settings)
         if inputs[0].contiguous:
             return compute
+    elif op in shortcuts and (shortcut := shortcuts[op](*inputs, **attributes)):
+        compute = shortcut
     else:
         function = op.reference or op.formula
         assert function is not None
@@ -220,10 +232,13 @@ def _ufunc_form(
 ) -> Callable[..., Any]:
     if all(spec.contiguous for spec in inputs):
         return ufunc if output.ndim else partial(ufunc, out=...)
-    if op.exact and all(spec.dtype.kind != "c" for spec in inputs):
-        return lambda *arrays: ufunc(*arrays, out=output.empty())
+    exact = op.exact and all(spec.dtype.kind != "c" for spec in inputs)
+    if exact and output.contiguous:
+        return partial(ufunc, order="C")
     # NumPy leaves its vector loops, and so changes its bits, on negative strides.
     backwards = [min(spec.strides, default=0) < 0 for spec in inputs]
+    if exact or not any(backwards):
+        return lambda *arrays: ufunc(*arrays, out=output.empty())
     return lambda *arrays: ufunc(
         *(
             array.copy("K") if flip else array
@@ -236,10 +251,13 @@ def _ufunc_form(
 def _conform(value: Any, spec: Spec, op: Op) -> Any:
     """Check a reference's result against what its rule promised, and lay it out accordingly."""
     if spec.parts:
-        if not isinstance(value, tuple | list) or len(value) != len(spec.parts):
+        if not isinstance(value, (tuple, list)) or len(value) != len(spec.parts):
             raise TypeError(f"{op.name} must return {len(spec.parts)} arrays, as its rule declares")
-        return tuple(_conform(*pair, op) for pair in zip(value, spec.parts, strict=True))
+        return tuple(map(_conform, value, spec.parts, repeat(op)))
     array = np.asarray(value)
+    as_declared = array.dtype is spec.dtype and array.shape == spec.shape
+    if as_declared and spec.contiguous and array.flags.carray:
+        return array
     if array.dtype != spec.dtype:
         raise TypeError(f"{op.name} gave dtype {array.dtype}, but {spec.dtype} was declared")
     if array.shape != spec.shape:

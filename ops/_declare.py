@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._call import shortcuts
 from .._op import Kind, Op, register, registry
 from .._spec import DType, Shape, Spec
 from ._axes import int_tuple
@@ -19,8 +20,14 @@ MODERATE = 2.0  # a vectorised function, as exp is
 DEAR = 8.0  # a scalar function
 
 
-def declare(name: str, kind: Kind, **options: Any) -> Op:
-    return register(Op(name, kind, **options))
+def declare(
+    name: str, kind: Kind, shortcut: Callable[..., Any] | None = None, **options: Any
+) -> Op:
+    """`_call.shortcuts` says what a shortcut is."""
+    op = register(Op(name, kind, **options))
+    if shortcut is not None:
+        shortcuts[op] = shortcut
+    return op
 
 
 _user_names: set[str] = set()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import SupportsIndex
 
 import numpy as np
@@ -37,7 +38,7 @@ __all__ = [
     "unstack",
 ]
 
-_COUNTDOWN = tuple(reversed(range(64)))  # NumPy's limit on axes
+_REVERSALS = [tuple(reversed(range(ndim))) for ndim in range(65)]  # NumPy's limit on axes
 
 
 def _slice_example(draw: Sampler) -> Example:
@@ -70,8 +71,18 @@ def _broadcast(x: Array, *, shape: Shape) -> Array:
         raise ValueError(f"broadcast_to: shape {x.shape} cannot be broadcast to {shape}") from None
 
 
-SLICE = view("slice", lambda x, *, key: x[view_key(key)], example=_slice_example)
-PERMUTE_DIMS = view("permute_dims", lambda x, *, axes: x.transpose(axes), example=_permute_example)
+SLICE = view(
+    "slice",
+    lambda x, *, key: x[view_key(key)],
+    shortcut=lambda _, *, key: itemgetter(view_key(key)),
+    example=_slice_example,
+)
+PERMUTE_DIMS = view(
+    "permute_dims",
+    lambda x, *, axes: x.transpose(axes),
+    shortcut=lambda _, *, axes: lambda x: x.transpose(axes),
+    example=_permute_example,
+)
 RESHAPE = view(
     "reshape", lambda x, *, shape: x.reshape(shape, copy=False), example=_reshape_example
 )
@@ -163,7 +174,7 @@ def _permutation(axes: Shape, ndim: int) -> Shape:
 
 def reversed_axes(x: Tensor) -> Tensor:
     x = asarray(x)
-    return take_view(PERMUTE_DIMS, x, axes=_COUNTDOWN[len(_COUNTDOWN) - x._spec.ndim :])
+    return take_view(PERMUTE_DIMS, x, axes=_REVERSALS[x._spec.ndim])
 
 
 def matrix_transpose(x: Operand, /) -> Tensor:

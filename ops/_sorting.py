@@ -14,12 +14,15 @@ from ._declare import opaque
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
 from ._indexing import take_along_axis
+from ._keys import REVERSED, along, view_key
 from ._tensor import Tensor
 
 __all__ = ["argsort", "sort", "top_k"]
 
 _INDEX = np.dtype(np.intp)
 _FEW = 128  # elements, which a stable sort orders in less time than looking for zeros takes
+_POOLED_BYTES = 2**18
+_BITS = {size: np.dtype(f"i{size}") for size in (2, 4, 8)}
 
 
 def _sort(x: Array, *, axis: int, descending: bool) -> Array:
@@ -28,15 +31,23 @@ def _sort(x: Array, *, axis: int, descending: bool) -> Array:
         return np.take_along_axis(x, order, axis)
     # NumPy's unstable sort is many times faster, and among real numbers only zeros can tell.
     stable = x.dtype.kind == "c" or x.size <= _FEW
-    result = allocate(spec_of(x.shape, x.dtype))
-    result[...] = np.flip(x, axis) if descending and stable else x
+    backwards = view_key(along(axis, REVERSED)) if descending else ...
+    result = _pooled_copy(x[backwards] if stable else x)
     result.sort(axis, stable=stable)
     mixed_zeros = not stable and x.dtype.kind == "f" and _has_negative_zero(x, result)
     if descending:
-        result = np.flip(result, axis).copy()
+        result = _pooled_copy(result[backwards])
     if mixed_zeros:
         lines, original = result.swapaxes(axis, -1), x.swapaxes(axis, -1)
         lines[lines == 0] = original[original == 0]
+    return result
+
+
+def _pooled_copy(x: Array) -> Array:
+    if x.nbytes < _POOLED_BYTES:
+        return x.copy()
+    result = allocate(spec_of(x.shape, x.dtype))
+    result[...] = x
     return result
 
 
@@ -45,8 +56,9 @@ def _has_negative_zero(x: Array, ascending: Array) -> bool:
         at = ascending.searchsorted(x.dtype.type(0))
         if at == x.size or ascending[at] != 0:
             return False
-    bits = x.view(f"i{x.itemsize}")  # as an integer, -0.0 is the least
-    return bool(np.minimum.reduce(bits, None, initial=0) == -1 << 8 * x.itemsize - 1)
+    bits = x.view(_BITS[x.itemsize])  # as an integer, -0.0 is the least
+    least = bits.item(bits.argmin()) if bits.flags.carray else bits.min()  # the first starts sooner
+    return bool(least == -1 << 8 * x.itemsize - 1)
 
 
 def _argsort(x: Array, *, axis: int, descending: bool, stable: bool) -> Any:

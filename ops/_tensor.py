@@ -122,6 +122,9 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
 
     def numpy(self, timeout: float | None = None) -> Array:
         """Wait for the value, and return it as a read-only NumPy array."""
+        source = self._source
+        if type(source) is np.ndarray and type(self) is Tensor and timeout is None:
+            return self._present(source)  # in half the time
         return self.result(timeout)
 
     @property
