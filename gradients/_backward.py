@@ -48,23 +48,29 @@ class Tape(Recorder):
         derivative: Derivative,
         op: Op | None,
         operands: Sequence[Any],
-        notes: list[Any],
         attrs: Attrs,
         result: Any,
     ) -> None:
-        tracked = tuple(map(bool, notes))
-        keeps, keeps_out = derivative.plans.get(tracked) or derivative.plan(tracked)
-        saved, histories = [], []
-        for at, operand in enumerate(operands):
+        parents, histories, saved = [], [], []
+        tracked = 1  # followed by a bit for each operand
+        for operand in operands:
+            tracked += tracked
+            parent = None
             if type(operand) is Tensor:
-                if tracked[at]:
-                    histories.append(operand._history)
-                spec = operand._spec
-                operand = operand._snapshot() if keeps[at] or not spec.known else spec
+                history = operand._history
+                if history is not None and (parent := history.get(self)) is not None:
+                    tracked += 1
+                    histories.append(history)
+                operand = operand._spec if operand._spec.known else operand._snapshot()
+            parents.append(parent)
             saved.append(operand)
-        record = Record(derivative, notes, histories, saved, attrs)  # type: ignore[arg-type]
+        plan = derivative.plans.get(tracked) or derivative.plan(tracked)
+        for at in plan.keeps:
+            if type(saved[at]) is Spec:
+                saved[at] = operands[at]._snapshot()
+        record = Record(derivative, parents, histories, saved, attrs)
         if type(result) is Tensor:
-            record.out = Tensor(result._source if keeps_out else None, result._spec)
+            record.out = Tensor(result._source, result._spec) if plan.keeps_out else result._spec
             self.annotate(result, record)
             return
         whole = self.annotate(Tensor(None, result[0]._spec), record)
@@ -72,7 +78,7 @@ class Tape(Recorder):
             if part._spec.dtype.kind in "fc":
                 self.annotate(part, Record(None, (record,), (whole,), (), index))
         # Higher orders need the history of each, even of one that the user drops. That is a cycle.
-        record.out = tuple([part._snapshot() if keeps_out else None for part in result])
+        record.out = tuple([part._snapshot() if plan.keeps_out else None for part in result])
 
     def backward(
         self, seeds: Seeds, sources: Sequence[Record | None], keep: bool
@@ -171,7 +177,9 @@ def _propagate(
             gs = tuple(map(g.get, range(len(out))))
             shares = pull_back(derivative, gs, out, record.operands, wanted, record.attrs)
     elif g is not None:
-        if history:
+        if type(out) is Spec:
+            out = Tensor(None, out)
+        elif history:
             out = out._snapshot()
             out._history = history
         shares = pull_back(derivative, g, out, record.operands, wanted, record.attrs)

@@ -56,11 +56,11 @@ class Accumulator(Recorder):
         derivative: Derivative,
         op: Op | None,
         operands: Sequence[Any],
-        notes: list[Any],
         attrs: Attrs,
         result: Any,
     ) -> None:
         results = result if type(result) is tuple else (result,)
+        notes = [self.note_on(x) if type(x) is Tensor else None for x in operands]
         tangents = [note if type(note) is Tensor else None for note in notes]
         error = next((note for note in notes if isinstance(note, Exception)), None)
         found: Sequence[Any] = [error] * len(results)

@@ -46,10 +46,10 @@ def _cross_entropy_rule(
     g: Tensor, logits: Tensor, labels: Any, axis: int, reduction: str
 ) -> Tensor:
     labels, g = ops.expand_dims(labels, axis=axis), _widened(g)
-    classes = np.arange(logits.shape[axis]).reshape((-1,) + (1,) * (logits.ndim - axis - 1))
+    hot = nn.one_hot(labels, logits.shape[axis], axis)
     if reduction != "sum":
         g = g / labels.size if reduction == "mean" else ops.expand_dims(g, axis=axis)
-    return scale(g, apply(nn.SOFTMAX, _widened(logits), axis=(axis,)) - (labels == classes))
+    return scale(g, apply(nn.SOFTMAX, _widened(logits), axis=(axis,)) - hot)
 
 
 def _layer_norm_rule(

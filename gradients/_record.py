@@ -26,7 +26,7 @@ class Record:
         self.histories = histories  # of the parents, to keep them on the tape
         self.operands = operands  # values where a rule needs them, and otherwise specs
         self.attrs = attrs
-        self.out = out  # without its history, which would make a cycle
+        self.out = out  # likewise, and without its history, which would make a cycle
 
 
 Steps: TypeAlias = list[tuple[Record, History | None]]

@@ -79,11 +79,14 @@ class Recorder:
         history[self] = note
         self.histories.append(weakref.ref(history))
         if len(self.histories) > self._prune_at:
-            with LOCK:
-                count = len(self.histories)  # another thread may append meanwhile
-                self.histories[:count] = [each for each in self.histories[:count] if each()]
-            self._prune_at = _MIN_PRUNE_AT + 2 * len(self.histories)
+            self._prune()
         return history
+
+    def _prune(self) -> None:
+        with LOCK:
+            count = len(self.histories)  # another thread may append meanwhile
+            self.histories[:count] = [each for each in self.histories[:count] if each()]
+        self._prune_at = _MIN_PRUNE_AT + 2 * len(self.histories)
 
     def release(self) -> None:
         """Take back every note."""
@@ -93,15 +96,13 @@ class Recorder:
                 history.pop(self, None)
 
     def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
-        notes, tracked = [], False
+        tracked = False
         for operand in operands:
-            history = operand._history if type(operand) is Tensor else None
-            note = None if history is None else history.get(self)
-            if note is not None:
+            if type(operand) is Tensor and (history := operand._history) and self in history:
                 tracked = True
-            notes.append(note)
+                break
         derivative = table.get(op)
-        if tracked and derivative is None and op.kind is Kind.COMPOSITE:
+        if derivative is None and tracked and op.kind is Kind.COMPOSITE:
             is_free = bool(relaxed_traces) and varies(operands, attrs)
             call, sources, _ = (prepare_example if is_free else prepare)(op, operands, attrs)
             pairs = zip(operands, sources, strict=True)
@@ -118,7 +119,7 @@ class Recorder:
         if not tracked or op is STOP_GRADIENT:
             return result
         if type(result) is tuple or result._spec.dtype.kind in "fc":
-            self.record(derivative or stand_in(op), op, operands, notes, attrs, result)
+            self.record(derivative or stand_in(op), op, operands, attrs, result)
         return result
 
     def _decompose(self, op: Op, operands: Sequence[Tensor], attrs: Attrs) -> Any:
@@ -135,11 +136,10 @@ class Recorder:
         derivative: Derivative,
         op: Op | None,
         operands: Sequence[Any],
-        notes: list[Any],
         attrs: Attrs,
         result: Any,
     ) -> None:
-        """Annotate `result`, a tensor or a tuple of them, given the notes on the operands."""
+        """Annotate `result`, a tensor or a tuple of them, given that some operand has a note."""
         raise NotImplementedError
 
     def override(
@@ -150,9 +150,8 @@ class Recorder:
         results: tuple[Tensor, ...],
     ) -> None:
         """`results` are `values`, but are to be differentiated as `derivative` of `operands`."""
-        notes = list(map(self.note_on, operands))
-        if results and any(note is not None for note in notes):
-            self.record(derivative, None, operands, notes, {}, results)
+        if results and any(self.note_on(operand) is not None for operand in operands):
+            self.record(derivative, None, operands, {}, results)
 
     def read_variable(self, variable: Tensor, tensor: Tensor) -> None:
         raise NotImplementedError

@@ -4,6 +4,7 @@ On small tensors the rules' Python takes three times as long as their arithmetic
 a trace of those very rules, so it gives the same bits.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -44,6 +45,8 @@ def run_if_repeated(
     signature, tensors = described
     traced = _passes.get(signature, 0)
     if isinstance(traced, int):
+        if not traced and not _is_traceable(steps, tensors):
+            return None
         if len(_passes) >= _MAX_PASSES:
             _passes.clear()
         if traced < _USES_BEFORE_TRACING:
@@ -58,17 +61,20 @@ def _describe(
     steps: Steps, seeds: Seeds, sources: Sequence[Record]
 ) -> tuple[tuple[Any, ...], list[Tensor]] | None:
     """All that decides which ops the pass applies, and the values that it applies them to."""
-    number: dict[Record | None, int] = {source: at for at, source in enumerate(sources)}
-    signature: list[Any] = [len(sources), *map(number.get, sources)]
+    number: dict[Record | None, int] = dict(zip(sources, itertools.count()))
+    number_of = number.get
+    signature: list[Any] = [len(sources), *map(number_of, sources)]
     tensors: list[Tensor] = []
     for record, _ in steps:
-        derivative, out = record.derivative, record.out
-        if type(out) is not Tensor or derivative is None or not derivative.traceable:
+        out = record.out
+        if type(out) is Tensor:
+            tensors.append(out)
+            out = (out._spec,)
+        elif type(out) is not Spec:
             return None
-        own = number.setdefault(record, ~len(number))
-        signature += derivative, own, out._spec
+        signature += record.derivative, number.setdefault(record, ~len(number)), out
         for parent in record.parents:
-            signature.append(number.get(parent))
+            signature.append(number_of(parent))
         if record.attrs:
             signature += record.attrs.items()
         for operand in record.operands:
@@ -79,18 +85,19 @@ def _describe(
                 tensors.append(operand)
             else:
                 signature.append(repr(operand))  # which tells 1 from 1.0, and 0.0 from -0.0
-        if out._source is not None:
-            signature.append(True)
-            tensors.append(out)
-        elif not out._spec.known:
-            return None
     for record, seed in seeds:
-        signature += number.get(record), seed._spec
+        signature += number_of(record), seed._spec
         tensors.append(seed)
-    nbytes = 0
-    for tensor in tensors:
-        nbytes += tensor._spec.nbytes if tensor._spec.known else _MAX_BYTES
-    return (tuple(signature), tensors) if nbytes < _MAX_BYTES else None
+    return tuple(signature), tensors
+
+
+def _is_traceable(steps: Steps, tensors: Sequence[Tensor]) -> bool:
+    for record, _ in steps:
+        is_known = type(record.out) is Tensor or record.out.known
+        if not (is_known and record.derivative and record.derivative.traceable):
+            return False
+    specs = [tensor._spec for tensor in tensors]
+    return all(spec.known for spec in specs) and sum(spec.nbytes for spec in specs) < _MAX_BYTES
 
 
 def _trace(
@@ -102,8 +109,8 @@ def _trace(
         remaining = iter(symbols)
         twins: dict[Record | None, Record] = {source: Record() for source in sources}
         for record, _ in steps:
-            operands = [next(remaining) if type(x) is Tensor else x for x in record.operands]
-            out = record.out if record.out._source is None else next(remaining)
+            saved = record.out, *record.operands
+            out, *operands = [next(remaining) if type(x) is Tensor else x for x in saved]
             parents = list(map(twins.get, record.parents))
             twins[record] = Record(record.derivative, parents, (), operands, record.attrs, out)
         twin_steps: Steps = [(twins[record], None) for record, _ in steps]

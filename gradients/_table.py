@@ -23,7 +23,7 @@ For complex values a rule is the adjoint of the derivative: `g * conj(f'(x))`, a
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
@@ -68,10 +68,11 @@ class Rule:
         return self.function(**arguments)
 
 
-class Plan(NamedTuple):
+@attrs.frozen
+class Plan:
     """What to keep of one application of an op, given which of its operands are tracked."""
 
-    keeps: tuple[bool, ...]  # for each operand
+    keeps: tuple[int, ...]  # the operands whose values are needed
     keeps_out: bool
 
 
@@ -88,7 +89,7 @@ class Derivative:
     only_saves_memory: bool = False  # it gives what the ops that it stands for would
     # From the attributes, for each of several results the operands that it depends on, as bits.
     reaches: Callable[..., Sequence[int]] | None = None
-    plans: dict[tuple[bool, ...], Plan] = attrs.Factory(dict)
+    plans: dict[int, Plan] = attrs.Factory(dict)
 
     @property
     def traceable(self) -> bool:
@@ -98,17 +99,18 @@ class Derivative:
     def rule_for(self, position: int) -> Rule | None:
         return self.rules[min(position, len(self.rules) - 1)]
 
-    def plan(self, tracked: tuple[bool, ...]) -> Plan:
-        plan = self.plans.get(tracked)
-        if plan is None:
-            kept = [False] * (FIRST_OPERAND + len(tracked))
-            positions = [position for position, flag in enumerate(tracked) if flag]
-            for rule in {self.together} if self.together else set(map(self.rule_for, positions)):
-                for place in rule.values if rule else ():
-                    kept[place] = True if isinstance(place, int) else [True] * len(kept[place])  # type: ignore[index, assignment]
-            if len(self.plans) >= _MAX_CACHED_PLANS:
-                self.plans.clear()
-            plan = self.plans[tracked] = Plan(tuple(kept[FIRST_OPERAND:]), kept[1])
+    def plan(self, tracked: int) -> Plan:
+        """`tracked` is a 1, followed by a bit for each operand."""
+        flags = f"{tracked:b}"[1:]
+        positions = [position for position, flag in enumerate(flags) if flag == "1"]
+        places, kept = range(FIRST_OPERAND + len(flags)), set[int]()
+        for rule in {self.together} if self.together else set(map(self.rule_for, positions)):
+            for place in rule.values if rule else ():
+                kept.update([place] if isinstance(place, int) else places[place])
+        keeps = tuple([at for at in range(len(flags)) if at + FIRST_OPERAND in kept])
+        if len(self.plans) >= _MAX_CACHED_PLANS:
+            self.plans.clear()
+        plan = self.plans[tracked] = Plan(keeps, _FIXED["out"] in kept)
         return plan
 
 

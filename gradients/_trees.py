@@ -4,13 +4,24 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..ops._tensor import Tensor
+from ..ops._variable import Variable
+
 _NESTS = (list, tuple, dict)
+_TENSORS = frozenset({Tensor, Variable})
+
+
+def _is_flat(tree: Any) -> bool:
+    """Whether it is the usual list of weights, which needs no walk."""
+    return type(tree) is list and _TENSORS.issuperset(map(type, tree))
 
 
 def leaves(tree: Any) -> list[Any]:
     """Everything in `tree` that is not a container, in order."""
     if not isinstance(tree, _NESTS):
         return [tree]
+    if _is_flat(tree):
+        return list(tree)
     found = []
     for child in tree.values() if isinstance(tree, dict) else tree:
         found += leaves(child) if isinstance(child, _NESTS) else [child]
@@ -29,6 +40,8 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
 
 def rebuild(tree: Any, new_leaves: Iterable[Any]) -> Any:
     """`tree` with other leaves."""
+    if _is_flat(tree):
+        return list(new_leaves)
     remaining = iter(new_leaves)
     return map_leaves(lambda _: next(remaining), tree)
 

@@ -1,7 +1,7 @@
 """Dispatch: from an op and its operands to a tensor, through the interceptors if there are any."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 from numpy import ndarray
@@ -33,6 +33,7 @@ Operand: TypeAlias = Tensor | ArrayLike
 
 _SCALARS = frozenset({bool, int, float, complex})
 _VALUES = (Resident, ndarray)
+_NO_ATTRS: Attrs = {}
 _MAX_CACHED_CALLS = 1024  # for each op
 # Python builds a bound method for each call on an imported name, at 40 ns apiece.
 _new, _ambient_now, _errstate_now = object.__new__, ambient.get, numpy_errstate.get
@@ -61,9 +62,8 @@ def apply(op: Op, /, *operands: Operand, **attrs: Any) -> Tensor:
     return _launch(current, call, sources, ready)
 
 
-def apply_several(op: Op, /, *operands: Operand, **attrs: Any) -> tuple[Tensor, ...]:
-    """`apply`, for an op whose rule declares several results."""
-    return apply(op, *operands, **attrs)  # type: ignore[return-value]
+apply_several = cast("Callable[..., tuple[Tensor, ...]]", apply)
+"""`apply`, for an op whose rule declares several results."""
 
 
 def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
@@ -71,6 +71,9 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
 
     It spells out the run on the caller, which halves what dispatch adds to a small `a + b`.
     """
+    current = _ambient_now()
+    if current.interceptors:
+        return _intercept(current, op, (left, right), _NO_ATTRS)  # type: ignore[no-any-return]
     left_kind: object
     right_kind: object
     if type(left) is Tensor:
@@ -81,11 +84,9 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
         second, right_kind = right._source, right._spec
     else:
         second, right_kind = right, type(right)
-    call, current = op.calls.get((left_kind, right_kind)), _ambient_now()
-    if call is None or current.interceptors:
-        if current.interceptors:
-            return _intercept(current, op, (left, right), {})  # type: ignore[no-any-return]
-        return apply(op, left, right)
+    call = op.calls.get((left_kind, right_kind))
+    if call is None:
+        return _launch(current, *prepare(op, (left, right), _NO_ATTRS))
     if first is left:
         first = _scalar_array(left, call.inputs[0])
     if second is right:
@@ -146,7 +147,10 @@ def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -
                 spec = call.output
                 if spec.parts:
                     return tuple(map(Tensor, value, spec.parts))  # type: ignore[return-value]
-                return Tensor(value, spec)
+                tensor = _new(Tensor)
+                tensor._source, tensor._spec = value, spec
+                tensor._aliases = tensor._history = None
+                return tensor
     node = new_node(current, call, sources)
     if specs := call.output.parts:
         parts = Parts(node, len(specs))
@@ -178,7 +182,7 @@ def prepare(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[A
                 sources.append(operand)
                 has_scalars = True
                 continue
-            operand = ops.asarray(operand)
+            operand = operand._read() if type(operand) is ops.Variable else ops.asarray(operand)
         source = operand._source
         if type(source) is not ndarray or not operand._spec.known:
             if type(source) is not Node or source.done or source.seq < _failures.last_delivery:
@@ -233,9 +237,12 @@ def up_to_date(operands: Sequence[Any]) -> list[Any]:
     """Operands as interceptors get them."""
     tensors = []
     for x in operands:
-        if type(x) is not Tensor and type(x) not in _SCALARS:
+        if type(x) is not Tensor:
+            if type(x) in _SCALARS:
+                tensors.append(x)
+                continue
             x = x._read() if type(x) is ops.Variable else ops.asarray(x)
-        if type(x) is Tensor and not (type(x._source) is ndarray and x._spec.known):
+        if type(x._source) is not ndarray or not x._spec.known:
             x._current()
         tensors.append(x)
     return tensors

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import _probes, ops
-from .._ambient import ambient, defaults, quiet, strict_errstate
+from .._ambient import Ambient, ambient, defaults, quiet, strict_errstate
+from .._call import Call
 from .._clients import current_client
 from .._failures import deliver
 from .._handle import Handle, fetch, wait_for
@@ -56,6 +57,7 @@ _VIEW_MEMBERS = (
     *("reshape", "ravel", "squeeze", "swapaxes", "transpose"),
 )
 _PLAIN_OPS = {"add": ADD, "subtract": SUBTRACT}
+_ambient_now = ambient.get
 
 
 def _plain_write(old: Array, value: Array, *, how: str) -> Array:
@@ -163,34 +165,24 @@ class Variable(Tensor):
         self.name = name
 
     def _read(self) -> Tensor:
-        value = Tensor(resolve(self._source, math.inf), self._spec)
-        for interceptor in ambient.get().interceptors:
+        source = self._source
+        value = Tensor(resolve(source, math.inf) if type(source) is Node else source, self._spec)
+        for interceptor in _ambient_now().interceptors:
             interceptor.read_variable(self, value)
         return value
 
     def _write(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Write:
         """Make `op(latest version, *operands)` the next version. It must have the same spec."""
         operands = brought_to(self._spec.device, op, operands)
-        current, latest, write = ambient.get(), self._source, Write()
-        if (tracer := current_tracer()) is not None:
+        current, latest = _ambient_now(), self._source
+        if current.interceptors and (tracer := current_tracer()) is not None:
+            write = Write()
             write._source = tracer.write_variable(self, op, up_to_date(operands), attrs)
             return write
-        queue = current.queue or defaults.queue
         call, sources, ready = prepare(op, (Tensor(latest, self._spec), *operands), attrs)
-        if ready and call.inline and queue.idle and strict_errstate() is None:
-            start = _probes.logs and _probes.clock()
-            try:
-                write._source = quiet().run(call.run, *sources)
-            except Exception:
-                pass  # it fails again as a node, and then takes the way of every late error
-            else:
-                with LOCK:
-                    if self._source is latest:  # or else another write came first, so queue this
-                        self._source = write._source
-                        queue.inline += 1
-                        if start:
-                            _probes.ran_on_caller(call, queue, start)
-                        return write
+        if ready and (done := self._write_now(current, call, latest, sources)) is not None:
+            return done
+        write = Write()
         node = new_node(current, call, sources)
         sources[0] = latest = None  # queueing fills it in, and a hold would prevent overwriting
         node.inputs = tuple(sources)
@@ -199,17 +191,50 @@ class Variable(Tensor):
         submit(node)
         return write
 
+    def _write_now(
+        self, current: Ambient, call: Call, latest: Any, values: Sequence[Array]
+    ) -> Write | None:
+        """Write on the caller, unless the write has to be queued."""
+        queue = current.queue or defaults.queue
+        if not (call.inline and queue.idle) or strict_errstate() is not None:
+            return None
+        write, start = Write(), _probes.logs and _probes.clock()
+        try:
+            write._source = quiet().run(call.run, *values)
+        except Exception:
+            return None  # it fails again as a node, and then takes the way of every late error
+        with LOCK:
+            if self._source is not latest:  # another write came first
+                return None
+            self._source = write._source
+            queue.inline += 1
+            if start:
+                _probes.ran_on_caller(call, queue, start)
+        return write
+
     def _combine(self, how: str, value: Any) -> Write:
-        op = _PLAIN_OPS.get(how)
+        op, spec = _PLAIN_OPS.get(how), self._spec
+        if op is not None and type(value) is Tensor:
+            # An optimiser's step, spelt out: that takes a third off it on small tensors.
+            values = self._source, value._source
+            call, current = op.calls.get((spec, value._spec)), _ambient_now()
+            ready = type(values[0]) is type(values[1]) is np.ndarray and not current.interceptors
+            if ready and call is not None and call.output is spec:
+                done = self._write_now(current, call, values[0], values)
+                if done is not None:
+                    return done
+            del values  # a hold would prevent overwriting
         if type(value) is Tensor and value._aliases is not None:
             value._current()  # a view that is taken again may come in another layout
         kind: Any = value._spec if type(value) is Tensor else type(value)
-        if op and keeps_spec(op, self._spec, kind):
+        if op is not None and keeps_spec(op, spec, kind):
             return self._write(op, (value,), {})
         return self._write(WRITE, (value,), {"how": how})
 
     def _fitting(self, name: str, value: Operand) -> Any:
         """`value` as an operand. Broadcasting all but a scalar would hide mistakes."""
+        if type(value) is Tensor and value._spec is self._spec:
+            return value
         operand = as_operand(value)
         if isinstance(value, list | tuple) and (operand.dtype.kind, self.dtype.kind) == ("i", "u"):
             operand = asarray(value, dtype=self.dtype)  # Python's integers have no signedness

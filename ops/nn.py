@@ -235,7 +235,8 @@ def layer_norm(
 
 def _check_labels(labels: Array, *, classes: int) -> Array:
     indices = labels.astype(np.int64)
-    if indices.view(np.uint64).max(initial=0) >= classes and labels.size:  # negatives look huge
+    unsigned = indices.view(np.uint64)  # negatives look huge
+    if labels.size and unsigned.item(unsigned.argmax()) >= classes:  # quicker than `max`
         label = labels[(labels < 0) | (labels >= classes)][0]
         raise IndexError(f"label {label} is out of range for {classes} classes")
     return indices
@@ -249,6 +250,12 @@ CHECK_LABELS = opaque(
 )
 
 _REDUCTIONS = ("mean", "sum", "none")
+_MAX_MASKED = 32  # classes; with more, looking each label up beats comparing it with them all
+
+
+def one_hot(labels: Tensor, classes: int, axis: int) -> Tensor:
+    """Whether each place along `axis`, on which `labels` has length 1, is the label's."""
+    return labels == np.arange(classes).reshape((-1,) + (1,) * (labels.ndim - axis - 1))
 
 
 def _plain_cross_entropy(logits: Array, labels: Array, *, axis: int, reduction: str) -> Any:
@@ -274,7 +281,12 @@ def CROSS_ENTROPY(logits: Tensor, labels: Tensor, *, axis: int, reduction: str) 
         )
     indices = ops.expand_dims(apply(CHECK_LABELS, labels, classes=logits.shape[axis]), axis=axis)
     _, shifted, _, total = _exponentials(logits, (axis,))
-    losses = ops.log(total) - ops.take_along_axis(shifted, indices, axis=axis)
+    if 0 < logits.shape[axis] <= _MAX_MASKED:  # then it fuses with the rest
+        chosen = ops.where(one_hot(indices, logits.shape[axis], axis), shifted, 0)
+        picked = ops.sum(chosen, axis=axis, keepdims=True)
+    else:
+        picked = ops.take_along_axis(shifted, indices, axis=axis)
+    losses = ops.log(total) - picked
     if reduction == "none":
         return ops.squeeze(losses, axis=axis)
     return ops.mean(losses) if reduction == "mean" else ops.sum(losses)

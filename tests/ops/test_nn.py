@@ -81,6 +81,18 @@ def test_integers_are_computed_as_float64():
     assert_allclose(nn.softmax(np.array([1, 1], "i1")).numpy(), np.array([0.5, 0.5]), strict=True)
 
 
+@pytest.mark.parametrize("classes", [3, 32, 33])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_cross_entropy_is_log_softmax_at_the_label_however_many_classes(classes, axis):
+    rng = np.random.default_rng(0)
+    logits = np.moveaxis(rng.normal(size=(classes, 2, 5)), 0, axis).copy()
+    labels = rng.integers(classes, size=(2, 5))
+    logs = nn.log_softmax(logits, axis).numpy()
+    expected = -np.take_along_axis(logs, np.expand_dims(labels, axis), axis).squeeze(axis)
+    losses = nn.cross_entropy(logits, labels, axis=axis, reduction="none")
+    np.testing.assert_array_equal(losses.numpy(), expected)
+
+
 def test_cross_entropy_ignores_masked_classes():
     logits = np.array([[-500, 0, 500], [0, -inf, 0]], "f4")
     losses = nn.cross_entropy(logits, [0, 2], reduction="none").numpy()
