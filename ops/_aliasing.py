@@ -5,18 +5,21 @@ write through it is turned into a write to the base, and after any write it is t
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import attrs
 from numpy import ndarray
 
-from .. import _probes, cpu, ops
+from .. import _kernels, _probes, cpu, ops
 from .._ambient import ambient, defaults, enter, leave, quiet, strict_errstate
-from .._call import HAND_OFF_NS
+from .._call import HAND_OFF_NS, Call
 from .._node import Node, count_references
-from .._op import Attrs, Op
+from .._op import Attrs, Op, registry
+from .._queue import Queue
 from .._residents import forget_copies
+from .._spec import Array
 from .._submitting import mark_update
 from ._device import apply_on, brought_to, scopes
 from ._dispatch import apply, prepare, up_to_date
@@ -30,6 +33,14 @@ STALE = object()
 """The source of a view whose base has been written to."""
 
 _ambient_now = ambient.get
+
+
+@attrs.define(eq=False)
+class Overwriting:
+    """The source of a tensor that a caller is writing in place, for other threads that read it."""
+
+    array: Array
+    lock: Any  # held until the write is over; `fork` waits for it too
 
 
 @attrs.define(eq=False)
@@ -48,7 +59,8 @@ class View:
     op: Op
     settings: dict[str, Any]
     read_only: bool
-    indices: tuple[Tensor, ...] = ()  # operands of `op`, which then copies: see `take_pick`
+    indices: tuple[Tensor, ...]  # operands of `op`, which then copies: see `take_pick`
+    picked: bool  # it, or a view that leads to it, has such operands
 
     def chain(self) -> "list[View]":
         """The views that lead here, from the base on."""
@@ -90,9 +102,10 @@ def _tie(
 ) -> Tensor:
     parent = x._aliases
     if type(parent) is View:
-        view = View(parent.base, parent, op, settings, read_only or parent.read_only, indices)
+        read_only, picked = read_only or parent.read_only, bool(indices) or parent.picked
+        view = View(parent.base, parent, op, settings, read_only, indices, picked)
     else:
-        view = View(x, None, op, settings, read_only, indices)
+        view = View(x, None, op, settings, read_only, indices, bool(indices))
     result._aliases = view
     _enlist(result, view.base)
     return result
@@ -144,7 +157,17 @@ def locate(tensor: Tensor) -> tuple[Tensor, tuple[Step, ...]]:
         return tensor, ()
     if view.read_only:
         raise ValueError("this view is read-only, as a broadcast is; assign to a copy")
-    return view.base, tuple((link.op.name, tuple(link.settings.items())) for link in view.chain())
+    links = (view,) if view.parent is None else view.chain()
+    return view.base, tuple([(link.op.name, tuple(link.settings.items())) for link in links])
+
+
+def follow(array: Array, path: tuple[Step, ...]) -> Array:
+    """The view of `array` that `path` leads to."""
+    for name, settings in path:
+        reference = registry[name].reference
+        assert reference is not None
+        array = reference(array, **dict(settings))
+    return array
 
 
 def detached(operand: Tensor, base: Tensor) -> Tensor:
@@ -178,7 +201,7 @@ def update(base: Tensor, op: Op, /, *given: Any, **settings: Any) -> None:
     if not (base._spec.contiguous or base._spec.dense):
         base._become(_copy(base))  # so that the old value, which may come back, has the new layout
     expire_views(base)  # first, because a view's hold on the buffer prevents writing in place
-    if op.overwrite is None or not _overwrite_now(base, op, operands, settings):
+    if not _assign_now(base, op, operands, settings):
         if ambient.get().interceptors and scopes():  # it stays on its device
             result = apply_on(base.device, op, base, *operands, **settings)
         else:
@@ -211,26 +234,39 @@ def _merge_watched_views(base: Tensor) -> None:
         view[...] = value
 
 
-def _overwrite_now(base: Tensor, op: Op, operands: Sequence[Any], settings: Attrs) -> bool:
-    """Write in place on the caller, if nobody could tell. Dispatch sees `base` as a reader."""
-    current = ambient.get()
-    queue = current.queue or defaults.queue
-    if current.interceptors or not queue.idle or strict_errstate() is not None:
+def _assign_now(base: Tensor, op: Op, operands: Sequence[Any], settings: Attrs) -> bool:
+    if op.overwrite is None or (queue := free_queue()) is None:
         return False
     call, sources, ready = prepare(op, (base, *operands), settings)
-    if not ready or (call.cost >= HAND_OFF_NS and not queue.synchronous):
+    del sources[0]
+    return ready and overwrite_now(queue, call, base, partial(op.overwrite, **settings), *sources)
+
+
+def free_queue() -> Queue | None:
+    """The current queue, if the caller may write in place with no node and no interceptor."""
+    current = _ambient_now()
+    queue = current.queue or defaults.queue
+    return queue if queue.idle and not current.interceptors and not strict_errstate() else None
+
+
+def overwrite_now(
+    queue: Queue, call: Call, base: Tensor, write: Callable[..., object], *operands: Any
+) -> bool:
+    """Do `call` as `write(the array of base, *operands)`, on the caller, if nobody could tell."""
+    if call.cost >= HAND_OFF_NS and not queue.synchronous:
         return False
-    if count_references(sources[:1])[0] > 2:  # those from `sources` and from `base`
-        return False
-    if not cpu.is_private(sources[0]):
-        return False
-    assert op.overwrite is not None
-    forget_copies(sources[0])
-    start = _probes.logs and _probes.clock()
-    try:
-        quiet().run(op.overwrite, *sources, **settings)
-    except Exception:
-        return False  # it fails again as a node, and then takes the way of every late error
+    start, held = _probes.logs and _probes.clock(), Overwriting(base._source, _kernels.own.lock)
+    with held.lock:
+        try:
+            base._source = held
+            if count_references([held.array])[0] > 1 or not cpu.is_private(held.array):
+                return False
+            forget_copies(held.array)
+            quiet().run(write, held.array, *operands)
+        except Exception:
+            return False  # it fails again as a node, and then takes the way of every late error
+        finally:
+            base._source = held.array
     base._history = None
     queue.inline += 1
     if start:

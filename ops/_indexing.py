@@ -8,10 +8,9 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from .._call import stand_in
-from .._op import registry
 from .._outlines import Box, Boxes, framed
 from .._spec import UNKNOWN, Array, DType, Shape, Spec, spec_following
-from ._aliasing import Step, View, detached, locate, retrace, take_pick, take_view, update
+from ._aliasing import Step, View, detached, follow, locate, retrace, take_pick, take_view, update
 from ._axes import one_axis, with_length
 from ._conversion import asarray
 from ._declare import CHEAP, composite, opaque
@@ -123,10 +122,10 @@ def setitem(x: Tensor, key: Any, value: Operand) -> None:
 
 
 def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
-    base, path = locate(x)
     if type(value) is Tensor and _is_slice(value, x, key, indices):
         return  # the end of `x[key] += y`, which has already written through the view
-    if path and type(view := x._aliases) is View:
+    base, path = locate(x)
+    if type(view := x._aliases) is View and view.picked:
         links = view.chain()
         for at, link in enumerate(links):
             if link.indices:
@@ -149,12 +148,12 @@ def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
 
 def _is_slice(value: Tensor, x: Tensor, key: Key, indices: Sequence[Tensor]) -> bool:
     view = value._aliases
-    return (
-        type(view) is View
-        and view.settings.get("key") == key
-        and all(i._current() is j._current() for i, j in zip(view.indices, indices, strict=True))
-        and (view.base is x if view.parent is None else view.parent is x._aliases)
-    )
+    if type(view) is not View or view.read_only or view.settings.get("key") != key:
+        return False
+    for at, index in enumerate(indices):
+        if index._current() is not view.indices[at]._current():
+            return False
+    return view.base is x if view.parent is None else view.parent is x._aliases
 
 
 def _selection_cost(x: Spec, shape: Shape, indices: Sequence[Spec]) -> float:
@@ -198,16 +197,8 @@ TAKE = opaque(
 """A copy of `x[key]`."""
 
 
-def _follow(array: Array, path: tuple[Step, ...]) -> Array:
-    for name, settings in path:
-        reference = registry[name].reference
-        assert reference is not None
-        array = reference(array, **dict(settings))
-    return array
-
-
 def _overwrite(x: Array, value: Array, *indices: Array, path: tuple[Step, ...], key: Key) -> Array:
-    _follow(x, path)[numpy_key(key, indices)] = value
+    follow(x, path)[numpy_key(key, indices)] = value
     return x
 
 
@@ -225,7 +216,7 @@ def _check_fits(name: str, value: Shape, target: Shape) -> None:
 
 
 def _assign_rule(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], key: Key) -> Spec:
-    shape = _follow(stand_in(x), path).shape
+    shape = follow(stand_in(x), path).shape
     target, given = selected_shape(shape, key, indices), value.shape
     one_element = not target and ELLIPSIS not in key
     one_mask = key == (ARRAY,) and indices[0].dtype.kind == "b" and indices[0].shape == shape
@@ -237,7 +228,7 @@ def _assign_rule(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], k
 
 def _assign_cost(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], key: Key) -> float:
     return _selection_cost(
-        x, selected_shape(_follow(stand_in(x), path).shape, key, indices), indices
+        x, selected_shape(follow(stand_in(x), path).shape, key, indices), indices
     )
 
 

@@ -13,6 +13,7 @@ from . import _elementwise as ew
 from ._aliasing import View, locate, update
 from ._device import Unplaced
 from ._dispatch import apply, apply_binary, prepare
+from ._in_place import combine_in_place
 from ._lengths import Length
 from ._products import MATMUL, matmul
 from ._symbols import current_tracer
@@ -61,12 +62,12 @@ def _reflected(function: Binary) -> Binary:
 
 def _in_place(function: Binary, op: Op | None) -> Binary:
     def assign(self: Tensor, other: Any) -> Tensor:
-        if op is not None and type(self._aliases) is not View:
+        if op is not None:
             other = ew.as_operand(other)
-            if type(other) is Tensor and other._aliases is not None:
-                other._current()  # a view that is taken again may come in another layout
+            if combine_in_place(op, self, other):
+                return self
             kind: Any = other._spec if type(other) is Tensor else type(other)
-            if keeps_spec(op, self._spec, kind):
+            if type(self._aliases) is not View and keeps_spec(op, self._spec, kind):
                 update(self, op, other)
                 return self
         # A function that chooses its op gives the shape and dtype that the one of its name does.

@@ -52,6 +52,9 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
         if source is _aliasing.STALE:
             _aliasing.refresh(self)
             source = self._source
+        if type(source) is _aliasing.Overwriting:
+            with source.lock:
+                return source.array
         if type(source) is Node and source.is_update and source.seq < _failures.last_delivery:
             source = self._without_undone_writes()
         if type(source) is Node and source.done:
@@ -176,6 +179,8 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
         source, view, steps = self._source, self._aliases, []
         if source is _aliasing.STALE and type(view) is _aliasing.View:
             source, steps = view.base._source, view.chain()
+        if type(source) is _aliasing.Overwriting:
+            return f"<Tensor {self._spec} pending>"
         snapshot = Tensor(source, self._spec)
         state, value = snapshot._state(), snapshot._current()
         if type(value) is Resident:

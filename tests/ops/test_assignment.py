@@ -1,10 +1,15 @@
 import operator
+import threading
 import weakref
 
 import numpy as np
 import pytest
 
 import eagerly as eg
+from eagerly import _batches
+from eagerly.ops._aliasing import free_queue, overwrite_now
+from eagerly.ops._dispatch import prepare
+from eagerly.ops._elementwise import ADD
 
 PROGRAMS = [
     "x[1][2] = -1",
@@ -39,6 +44,10 @@ PROGRAMS = [
     "y = x * 1j; z = xp.reshape(xp.real(y.T), -1); z[1] = 5; xp.reshape(xp.imag(y), -1)[1] = 7",
     "y = x[x > 5]; z = y[1:]; z[0] = -1",
     "y = xp.asarray(1.0); z = y[None]; y[()] = 2; z += 1",
+    "x += x; x -= x[0]; x[1:] *= x[:-1]; x[:1] += x[:1]",
+    "y = xp.astype(x, xp.float32); y /= x + 7; y[1:] *= x[1:] / 3; y.T[1] -= 0.1",
+    "y = x.T * 2; y += xp.ones((4, 3)); z = y[::-1]; z %= 5",
+    "y = x * 1j; y += x; y[1:] -= 2j; y[0] *= 1 + 1j; z = xp.imag(y); z /= 3",
 ]
 
 
@@ -97,6 +106,9 @@ LOOPS = [
     "x[i] += 1",
     "x[i] = x[i - 1]",
     "row = x[i]; row *= 2",
+    "x[1:] += 1",
+    "x.T[::-1] -= y",
+    "x[1:] *= y[1:]",
     "kept = x[i, 0]; x[0, i] = kept",
 ]
 
@@ -110,11 +122,68 @@ def test_a_loop_of_writes_does_not_copy_the_array(body, side, how, gate):
         buffer = weakref.ref(x._source)
         shut = gate() if how == "gated" else None
         try:
-            exec(f"for i in range(8): {body}", {"x": x})
+            exec(f"for i in range(8): {body}", {"x": x, "y": eg.asarray(np.ones(x.shape))})
         finally:
             if shut:
                 shut.open()
         assert x.numpy().base is buffer()
+
+
+@pytest.mark.parametrize(("mode", "size"), [("async", 100), ("sync", 100), ("sync", 500_000)])
+def test_an_operator_works_in_place_on_its_caller_unless_the_buffer_is_seen(mode, size):
+    with eg.Executor(mode=mode):
+        x = eg.asarray(np.ones(size))
+        buffer, tail = weakref.ref(x._source), x[1:]
+        x += 1
+        x *= eg.asarray(np.full(size, 2, np.int8))
+        seen = x.numpy()
+        assert seen.base is buffer()
+        x -= 1
+        assert (seen[1], x.numpy()[1], tail.numpy()[0]) == (4, 3, 3)
+
+
+def test_a_thread_that_reads_during_a_write_in_place_gets_a_value_that_stays():
+    x, seen = eg.asarray(np.zeros(4)), []
+    reader = threading.Thread(target=lambda: seen.append(x.numpy()))
+
+    def write(array):
+        reader.start()
+        reader.join(0.01)
+        assert not seen
+        array += 1
+
+    call = prepare(ADD, (x, 1), {})[0]
+    assert overwrite_now(free_queue(), call, x, write)
+    reader.join()
+    x += 1
+    assert seen[0].tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_a_queued_operator_that_is_computed_twice_counts_once(is_seen, gate, monkeypatch):
+    def twice(node, threads):
+        node.value, _ = compute(node, threads)
+        return compute(node, threads)
+
+    compute = _batches._compute_alone
+    monkeypatch.setattr(_batches, "_compute_alone", twice)
+    x = eg.asarray(np.zeros(4))
+    seen = x.numpy() if is_seen else np.zeros(4)
+    shut = gate()
+    x[1:] += 1
+    shut.open()
+    assert x.tolist() == [0, 1, 1, 1]
+    assert not seen.any()
+
+
+def test_an_operator_on_a_view_whose_operand_failed_leaves_the_last_good_value():
+    x = eg.zeros(6)
+    x[1:] += 1
+    x[:2] += eg.take(x, [0, 9])
+    x[1:] += 1
+    with pytest.raises(IndexError):
+        x.numpy()
+    assert x.tolist() == [0, 1, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("size", [3, 300_000])
