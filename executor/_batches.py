@@ -1,7 +1,8 @@
 """Choosing a batch from the head of a queue, and computing it. The queue's runner runs this."""
 
 from collections import Counter, defaultdict
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from itertools import chain, count, islice
 from operator import attrgetter
 from traceback import clear_frames
@@ -21,6 +22,7 @@ from ._program import Halt, Program
 from ._queue import Queue
 from ._residents import forget_copies
 from ._spec import Spec
+from ._stages import MIN_HEIR_BYTES
 
 # A batch cannot be cancelled and settles only at its end. Cutting before a product loses no
 # fusion, so that is done early; cutting an elementwise run sends its values through memory.
@@ -89,10 +91,10 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
     if call.op.user_code:  # so that a wait in it that could never end is refused
         context.run(ambient.set, Ambient(node=batch[0]))
     if len(batch) > 1:
-        program, inputs = _program_of(batch)
+        program, inputs, spares = _program_of(batch)
         try:
             if call.site is None:
-                values, on_engine = context.run(cpu.run, program, inputs, threads)
+                values, on_engine = context.run(cpu.run, program, inputs, threads, spares)
             else:
                 values, on_engine = context.run(run_on, call.site, program, inputs), 0
         except BaseException as error:  # going node by node finds the one to blame
@@ -103,8 +105,7 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
             elif not isinstance(error, MemoryError):
                 logger.exception("a batch could not be run as one")
         else:
-            for slot, value in zip(program.outputs, values, strict=True):
-                batch[slot].value = value
+            _hand_out(batch, program, values)
             _finish(queue, batch[-1], len(batch), on_engine)
             return
     node, on_engine = batch[0], 0
@@ -126,6 +127,19 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
     _finish(queue, node, 1, on_engine)
 
 
+def _hand_out(batch: list[Node], program: Program, values: list[Any]) -> Callable[[], None]:
+    """Give nodes their values. They count only once the function that this returns is called."""
+    for slot, value in zip(program.outputs, values, strict=True):
+        batch[slot].value = value
+    return partial(setattr, batch[0].queue, "finished", batch[-1].seq)
+
+
+def _hand_out_alone(node: Node, values: list[Any]) -> Callable[[], None]:
+    assert node.call is not None
+    node.value = tuple(values) if node.call.output.parts else values[0]
+    return partial(setattr, node.queue, "finished", node.seq)
+
+
 def _finish(queue: Queue, last: Node, size: int, on_engine: int) -> None:
     queue.finished = queue.started = last.seq
     queue.batches += 1
@@ -133,7 +147,7 @@ def _finish(queue: Queue, last: Node, size: int, on_engine: int) -> None:
     queue.plain += size - on_engine
 
 
-def _program_of(batch: list[Node]) -> tuple[Program, list[Any]]:
+def _program_of(batch: list[Node]) -> tuple[Program, list[Any], cpu.Spares | None]:
     """The batch as a program whose outputs are the values that something outside it holds."""
     # C does the looping here, which halves what this costs each node.
     holders = count_references(batch)
@@ -142,11 +156,21 @@ def _program_of(batch: list[Node]) -> tuple[Program, list[Any]]:
     slots = tuple(map(slot_of.__getitem__, map(id, sources)))
     at = 0
     inputs = [sources[at := slots.index(~each, at)] for each in range(len(slot_of) - len(batch))]
-    return _program(tuple(map(_call_of, batch)), slots, tuple(holders)), inputs
+    program, large = _program(tuple(map(_call_of, batch)), slots, tuple(holders))
+    if not large:
+        return program, inputs, None
+    del sources
+    holders = count_references(inputs)
+    unseen = {slot for slot, uses in large if holders[~slot] == uses}
+    spares = cpu.Spares(unseen, partial(_hand_out, batch, program)) if unseen else None
+    return program, inputs, spares
 
 
 @lru_cache(maxsize=128)
-def _program(calls: tuple[Call, ...], slots: tuple[int, ...], holders: tuple[int, ...]) -> Program:
+def _program(
+    calls: tuple[Call, ...], slots: tuple[int, ...], holders: tuple[int, ...]
+) -> tuple[Program, list[tuple[int, int]]]:
+    """The program, and how often it reads each input that is worth overwriting."""
     remaining, uses = iter(slots), Counter(slots)
     instructions = tuple([(call, tuple(islice(remaining, len(call.inputs)))) for call in calls])
     specs: dict[int, Spec] = {}
@@ -154,7 +178,8 @@ def _program(calls: tuple[Call, ...], slots: tuple[int, ...], holders: tuple[int
         if slot < 0:
             specs.setdefault(slot, spec)
     outputs = [at for at, held in enumerate(holders) if held - uses[at] > 1]  # the queue holds one
-    return Program(tuple(specs.values()), instructions, tuple(outputs))
+    large = [(slot, uses[slot]) for slot, spec in specs.items() if spec.nbytes >= MIN_HEIR_BYTES]
+    return Program(tuple(specs.values()), instructions, tuple(outputs)), large
 
 
 def _compute_alone(node: Node, threads: int) -> tuple[Any, int]:
@@ -168,7 +193,13 @@ def _compute_alone(node: Node, threads: int) -> tuple[Any, int]:
     if call.op.overwrite is not None and only_reader(node):
         forget_copies(node.inputs[0])
         return call.op.overwrite(*node.inputs, **call.attrs), 0
-    return cpu.run_call(call, node.inputs, threads)
+    spares = None
+    if call.batchable or call.body is not None:
+        holders = count_references(node.inputs)
+        if 0 in holders:
+            unseen = {~at for at, held in enumerate(holders) if not held}
+            spares = cpu.Spares(unseen, partial(_hand_out_alone, node))
+    return cpu.run_call(call, node.inputs, threads, spares)
 
 
 def only_reader(node: Node) -> bool:

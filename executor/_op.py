@@ -48,8 +48,8 @@ class Op:
             strides and must give an array. Casts and ops with a ufunc need none. A
             composite's is only what the tests hold it to.
         decomposition: a composite as a function of tensors.
-        formula: instead of a ufunc, arithmetic that gives the same bits on arrays under NumPy as on
-            scalars under Numba. Its operands all have the result's dtype.
+        formula: instead of a ufunc, correctly rounded arithmetic and `np.where`, which NumPy runs
+            on arrays and the back ends compile. Its operands all have the result's dtype.
         cost: nanoseconds for each four bytes of the largest array involved, or
             `(*specs, **attrs)` giving nanoseconds. A rough figure is enough.
         promote: `(*dtypes)` gives the dtype of each operand. It is told `int`, `float` or `complex`

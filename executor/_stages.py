@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -10,11 +10,16 @@ import attrs
 import numpy as np
 
 from ._call import Call, view_offset
-from ._op import Kind
+from ._op import MAPS, Kind
 from ._program import Program
 from ._spec import Spec, spec_of
 
 T = TypeVar("T")
+
+MIN_HEIR_BYTES = 2**17
+"""Smaller results get new memory: that costs less than finding out whether an input is free."""
+
+_MAX_CHOICES = 4
 
 Binding: TypeAlias = tuple[int, int]
 """One of a table's buffers, and how many bytes into it."""
@@ -44,6 +49,8 @@ class Step(Generic[T]):
     writes: Sequence[tuple[int, Any]] = ()  # slots that get arrays of their own
     arena: Any = None  # holds the values that pass between stages and no further
     views: Sequence[int] = ()  # results that are then taken of those arrays
+    # For some of `writes`, inputs of the program that are no longer read by the time it is written.
+    heirs: Mapping[int, Sequence[int]] = attrs.Factory(dict)
 
 
 def steps_of(
@@ -113,8 +120,13 @@ def lay_out(
     arenas = [spec_of((arena.size,), np.dtype(np.uint8))] if arena.size else []
     views = [outer[slot] for slot in _views_needed(program)]
     held = {*feeds, *views, *(outer[slot] for slot in kept)}
+    viewed = {roots.get(slot) for slot in program.outputs}
+    ending = {slot for slot in step.dead if slot < 0} - _maybe_viewed(whole, step.members[0])
+    spent = [slot for slot in reads if outer[slot] in ending and slot not in viewed]
+    heirs = _heirs(program, groups, roots, kept, spent)
     return attrs.evolve(
         step,
+        heirs={outer[at]: [outer[slot] for slot in slots] for at, slots in heirs.items()},
         dead=[slot for slot in step.dead if slot in held],
         table=make_table([*map(program.spec, reads + kept), *arenas], len(reads), stages),
         reads=[outer[slot] for slot in reads],
@@ -122,6 +134,52 @@ def lay_out(
         arena=arenas[0] if arenas else None,
         views=views,
     )
+
+
+def _maybe_viewed(program: Program, stop: int) -> set[int]:
+    """The slots whose memory may be shared by a value from before instruction `stop`."""
+    copying = (*MAPS, Kind.REDUCTION, Kind.PRODUCT)
+    earlier = program.instructions[:stop]
+    return {slot for call, slots in earlier if call.op.kind not in copying for slot in slots}
+
+
+def _heirs(
+    program: Program,
+    groups: Sequence[Sequence[int]],
+    roots: dict[int, int],
+    results: Sequence[int],
+    inputs: Sequence[int],
+) -> dict[int, list[int]]:
+    """For each large result, some of `inputs` that it could be written over, latest read first."""
+
+    def read_by(*members: int) -> list[int]:
+        return [roots.get(x, x) for at in members for x in program.instructions[at][1]]
+
+    large = {slot for slot in inputs if program.spec(slot).nbytes >= MIN_HEIR_BYTES}
+    if not large:
+        return {}
+    last_reader = {slot: at for members in groups for at in members for slot in read_by(at)}
+    spent: defaultdict[Spec, list[int]] = defaultdict(list)
+    heirs, wanted = {}, set(results)
+    for members in groups:
+        # A sweep takes its blocks in any order: an element may only replace the one in its place.
+        shifted = {roots[x] for at in members for x in program.instructions[at][1] if x in roots}
+        for at in members:
+            call = program.instructions[at][0]
+            for slot in dict.fromkeys(read_by(at)):
+                if slot in large and last_reader[slot] == at:
+                    spent[program.spec(slot)].append(slot)
+            if at not in wanted:
+                continue
+            if call.op.kind not in MAPS:
+                barred = set(read_by(*members))
+            elif call.op.ufunc is None or (call.op.exact and call.output.dtype.kind != "c"):
+                barred = shifted
+            else:  # NumPy might choose another loop for a result that lies on its operand
+                barred = shifted.union(read_by(at))
+            if choices := [x for x in spent[call.output][-_MAX_CHOICES:] if x not in barred]:
+                heirs[at] = choices[::-1]
+    return heirs
 
 
 def _resolve_views(program: Program) -> tuple[dict[int, int], dict[int, int]]:

@@ -58,7 +58,7 @@ def isolated(x: Tensor) -> Tensor:
 
 def _scale_one(a: Any, b: Any) -> Any:
     product = a * b
-    return np.float32(0) if (product != product) & ((a == 0) | (b == 0)) else product
+    return np.where((product != product) & ((a == 0) | (b == 0)), 0, product)
 
 
 def _scale_all(a: Array, b: Array) -> Any:

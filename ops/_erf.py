@@ -1,8 +1,8 @@
 """The error function, and the GELU that is built on it."""
 
 import math
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -25,27 +25,22 @@ _P = (1.1283791, 0.19354583, 0.053101853, 0.0038833786, 0.00028456695, 1.9867796
 _Q = (1.0, 0.5048581, 0.11535032, 0.0152073195, 0.0011855802, 3.7420203e-05)
 
 
-def _formula(gelu: bool) -> Callable[[Any], Any]:
-    """One text for both ops, since Numba cannot call one formula from another."""
-    p0, p1, p2, p3, p4, p5 = map(np.float32, _P)
-    q0, q1, q2, q3, q4, q5 = map(np.float32, _Q)
-    half, one, edge, floor, root_half = map(np.float32, (0.5, 1, 4, -6, math.sqrt(0.5)))
-
-    def formula(x: Any) -> Any:
-        z = np.minimum(np.maximum(x * root_half if gelu else x, -edge), edge)
-        t = z * z
-        above = ((((p5 * t + p4) * t + p3) * t + p2) * t + p1) * t + p0
-        below = ((((q5 * t + q4) * t + q3) * t + q2) * t + q1) * t + q0
-        value = np.minimum(np.maximum(z * above / below, -one), one)
-        # The second factor is 0 below `floor`, where an infinite first one would make a NaN.
-        return np.maximum(x, floor) * (half * value + half) if gelu else value
-
-    # Numba names machine code after its function, and two that are cached must not share a name.
-    formula.__qualname__ = "gelu" if gelu else "erf"
-    return formula
+def _polynomial(coefficients: Sequence[float], t: Any) -> Any:
+    return reduce(lambda total, coefficient: total * t + coefficient, reversed(coefficients))
 
 
-def _single_precision(name: str, gelu: bool) -> Op:
+def _erf(x: Any) -> Any:
+    z = np.minimum(np.maximum(x, -4), 4)
+    t = z * z
+    return np.minimum(np.maximum(z * _polynomial(_P, t) / _polynomial(_Q, t), -1), 1)
+
+
+def _gelu(x: Any) -> Any:
+    # The second factor is 0 below -6, where an infinite first one would make a NaN.
+    return np.maximum(x, -6) * (0.5 * _erf(x * math.sqrt(0.5)) + 0.5)
+
+
+def _single_precision(name: str, formula: Callable[[Any], Any]) -> Op:
     def rule(x: Spec) -> tuple[Shape, DType]:
         if x.dtype != _FLOAT32:
             raise TypeError(f"{name} is not defined for {x.dtype}")
@@ -55,7 +50,6 @@ def _single_precision(name: str, gelu: bool) -> Op:
         return [draw.array(draw.shape(), _FLOAT32, -5, 5)], {}
 
     # The cost is NumPy's, which makes many passes: long arrays are best left to the engine.
-    formula = _formula(gelu)
     return declare(name, Kind.ELEMENTWISE, rule=rule, formula=formula, cost=DEAR, example=example)
 
 
@@ -75,8 +69,8 @@ class _SciPyErf:
         return getattr(self._ufunc, name)
 
 
-ERF_FLOAT32 = _single_precision("erf_float32", gelu=False)
-GELU_FLOAT32 = _single_precision("gelu_float32", gelu=True)
+ERF_FLOAT32 = _single_precision("erf_float32", _erf)
+GELU_FLOAT32 = _single_precision("gelu_float32", _gelu)
 ERF = declare(
     "erf",
     Kind.ELEMENTWISE,

@@ -19,6 +19,7 @@ from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
 
 import eagerly as eg
+from tests.merging import merging_at_once
 
 PROGRAMS = int(os.environ.get("EAGERLY_PROGRAMS", "120"))
 SEED = int(os.environ.get("EAGERLY_SEED", "0"))
@@ -378,7 +379,12 @@ def run_traced(statements, rng):
     return again
 
 
-RUNS = [run_in_long_batches, run_on_several_executors, run_freely, run_traced]
+def run_merged(statements, rng):
+    with merging_at_once():
+        return run_queued(statements, rng)
+
+
+RUNS = [run_in_long_batches, run_merged, run_on_several_executors, run_freely, run_traced]
 """Each takes statements and a random generator, and gives the arrays that `see` read."""
 
 

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,8 @@ _ALONE_NS = 200_000  # below this, splitting one op saves less than running a pl
 
 _loaded: "Engine | None" = None
 _tried = False  # to load the engine
-_loader: threading.Thread | None = None
+_loader: threading.Thread | None = None  # the latest to load the engine or to compile for it
+_hiring = threading.Lock()  # guards `_loader`
 _threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -50,19 +51,34 @@ def set_num_threads(n: int) -> None:
     _threads = operator.index(n)
 
 
-def run(program: Program, inputs: Sequence[Any], threads: int) -> tuple[list[Any], int]:
+class Spares(NamedTuple):
+    """Inputs that nothing else will read, so results may be written over them.
+
+    That cannot be done twice. So first `promise` is given the arrays that will hold the outputs;
+    and the C function that it returns is called in one step with the writing.
+    """
+
+    slots: set[int]
+    promise: Callable[[list[Any]], Callable[[], None]]
+
+
+def run(
+    program: Program, inputs: Sequence[Any], threads: int, spares: Spares | None = None
+) -> tuple[list[Any], int]:
     """The program's outputs, and how many of its instructions ran on the engine."""
     if any(call.nbytes > _TINY * 8 for call, _ in program.instructions) and (engine := _ready()):
-        return engine.run(program, inputs, threads)
+        return engine.run(program, inputs, threads, spares)
     return program.interpret(inputs), 0
 
 
-def run_call(call: "Call", inputs: Sequence[Any], threads: int) -> tuple[Any, int]:
+def run_call(
+    call: "Call", inputs: Sequence[Any], threads: int, spares: Spares | None = None
+) -> tuple[Any, int]:
     """`run`, for one call. Alone, only a composite or a call worth splitting needs the engine."""
     if (call.body is not None or (call.batchable and call.cost > _ALONE_NS)) and (
         engine := _ready()
     ):
-        return engine.run_call(call, inputs, threads)
+        return engine.run_call(call, inputs, threads, spares)
     return call.run(*inputs), 0
 
 
@@ -80,12 +96,18 @@ def quicken_when_hot(call: "Call") -> Callable[..., Any]:
 
 
 def _ready() -> "Engine | None":
-    global _loader
     if _loader is None and not _tried:
-        _loader = threading.Thread(target=warm_up, name="eagerly loader", daemon=True)
-        with suppress(RuntimeError):  # the process is exiting
-            _loader.start()
+        in_background(warm_up)
     return _loaded
+
+
+def in_background(job: Callable[[], object]) -> None:
+    """Start `job`, unless another is under way or the process is exiting."""
+    global _loader
+    with _hiring, suppress(RuntimeError):
+        if _loader is None or not _loader.is_alive():
+            _loader = threading.Thread(target=job, name="eagerly loader", daemon=True)
+            _loader.start()
 
 
 def warm_up() -> bool:
@@ -119,8 +141,9 @@ allocate, is_private, release_memory = _memory.allocate, _memory.is_private, _me
 
 def finish_loading() -> None:
     """Wait for any import or compilation under way."""
-    if _loader is not None and _loader.is_alive():
-        _loader.join()
+    with _hiring:
+        if _loader is not None and _loader.is_alive():
+            _loader.join()
     with compiling:
         pass
 
@@ -128,6 +151,7 @@ def finish_loading() -> None:
 def forget_threads() -> None:
     """In a forked child, which has none of the parent's threads."""
     _memory.reset_lock()
+    _hiring._at_fork_reinit()  # type: ignore[attr-defined]
     compiling._at_fork_reinit()  # type: ignore[attr-defined]
     if _loaded is not None:
         _loaded.crew = type(_loaded.crew)()

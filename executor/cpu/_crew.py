@@ -5,10 +5,13 @@ one crew: a runner that finds it taken works alone.
 """
 
 import ctypes
+import operator
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -89,25 +92,31 @@ class Crew:
         self._workspaces: dict[int, _Workspace] = {}  # by seat
         self._members: dict[int, threading.Thread] = {}
 
-    def run(self, table: Table, arrays: tuple[Array, ...], threads: int) -> bool:
-        """Run `table` on up to `threads` threads. If it returns False, no result is valid."""
+    def run(
+        self,
+        table: Table,
+        arrays: tuple[Array, ...],
+        threads: int,
+        commit: Callable[[], None] | None = None,
+    ) -> bool:
+        """Run `table` on up to `threads` threads. If it returns False, no result is valid.
+
+        Otherwise it has called `commit`, which must be a C function.
+        """
         members = min(threads - 1, _MAX_MEMBERS) if table.shared and threads > 1 else 0
         for seat in range(1, members + 1):
             if seat not in self._members:
                 self._hire(seat)
+        addresses = table.address, id(arrays), id(np.ndarray), _own_workspace.address, self._address
         try:
             with own.lock:
-                outcome: Any = _native.run(
-                    table.address,
-                    id(arrays),
-                    id(np.ndarray),
-                    _own_workspace.address,
-                    self._address,
-                    members,
-                )
+                if commit is None:
+                    return not _native.run(*addresses, members)
+                # C goes from one call to the next, so Ctrl-C cannot come between them.
+                calls: tuple[Any, ...] = partial(_native.run, *addresses, members), commit
+                return not any(map(operator.call, calls))
         except SystemError:  # a loop set an exception, as SciPy's do under its own `errstate`
             return False
-        return bool(outcome == at.DONE)
 
     def _hire(self, seat: int) -> None:
         self._seats[seat, at.WORKSPACE] = self._workspaces.setdefault(seat, _Workspace()).address

@@ -8,10 +8,14 @@ import numpy as np
 
 from .._call import HAND_OFF_NS, Call
 from .._program import Body, Program
-from .._spec import spec_like
+from .._residents import forget_copies
+from .._spec import Array, spec_like
+from .._stages import Step
+from . import Spares, in_background
 from . import _layout as at
 from ._crew import Crew
 from ._loops import numpy_loop
+from ._memory import is_private
 from ._planning import Plan, make_plan, plan
 from ._table import Grid, Instruction, Operand, Port, Stage, Table
 
@@ -24,15 +28,32 @@ def _body_of(call: Call) -> Body:
     return Body(Program(call.inputs, ((call, slots),), (0,)), (), several=False)
 
 
+def _take_spares(step: Step[Table], values: list[Any], spares: Spares) -> dict[int, Array]:
+    """The inputs that results are to be written over."""
+    taken, left = {}, set(spares.slots)
+    for slot, choices in step.heirs.items():
+        for choice in choices:
+            if choice in left and is_private(array := values[choice]):
+                forget_copies(array)
+                left.remove(choice)
+                taken[slot] = array
+                break
+    return taken
+
+
 class Engine:
     def __init__(self) -> None:
         self.crew = Crew()
 
-    def run(self, program: Program, inputs: Sequence[Any], threads: int) -> tuple[list[Any], int]:
+    def run(
+        self, program: Program, inputs: Sequence[Any], threads: int, spares: Spares | None
+    ) -> tuple[list[Any], int]:
         """The outputs, and how many instructions ran without the GIL."""
-        return self._follow(plan(program), inputs, threads)
+        return self._follow(plan(program), inputs, threads, None, spares)
 
-    def run_call(self, call: Call, inputs: Sequence[Any], threads: int) -> tuple[Any, int]:
+    def run_call(
+        self, call: Call, inputs: Sequence[Any], threads: int, spares: Spares | None = None
+    ) -> tuple[Any, int]:
         """`run`, for one call; which from now on is left to the engine on its callers too."""
         body = call.body or _body_of(call)
         prepared = body.plans.get(self)
@@ -44,37 +65,29 @@ class Engine:
             extras = len(prepared.steps) + len(body.program.outputs) - 2
             hand_off = HAND_OFF_NS + _EXTRA_NS * min(extras, _MAX_EXTRAS)
             call.inline = call.inline or prepared.cost < hand_off
-        outputs, covered = self._follow(prepared, (*inputs, *body.constants), threads, body)
+        outputs, covered = self._follow(prepared, (*inputs, *body.constants), threads, body, spares)
         return body.pack(outputs), min(covered, 1)
 
     def _run_on_caller(self, prepared: Plan, body: Body, *operands: Any) -> Any:
         return body.pack(self._follow(prepared, operands + body.constants, 1, body)[0])
 
     def _follow(
-        self, prepared: Plan, inputs: Sequence[Any], threads: int, body: Body | None = None
+        self,
+        prepared: Plan,
+        inputs: Sequence[Any],
+        threads: int,
+        body: Body | None = None,
+        spares: Spares | None = None,
     ) -> tuple[list[Any], int]:
         program, covered = prepared.program, prepared.covered
         values = [*prepared.blank, *reversed(inputs)]
         read = values.__getitem__  # before Python 3.12, a comprehension costs a call
+        prepared.uses_left -= 1
+        if prepared.uses_left < 0:
+            in_background(prepared.merge)
         for step in prepared.steps:
-            calls = step.members
-            if step.table is not None:
-                arrays = [*map(read, step.reads)]
-                for slot, allocate in step.writes:
-                    values[slot] = array = allocate()
-                    arrays.append(array)
-                if step.arena is not None:
-                    arrays.append(step.arena())
-                calls = step.views
-                if not self.crew.run(step.table, tuple(arrays), threads):
-                    # It met values that only NumPy can get right.
-                    part, feeds = program.extract(step.members, step.results)
-                    results = part.interpret([values[slot] for slot in feeds])
-                    for slot, result in zip(step.results, results, strict=True):
-                        values[slot] = result
-                    calls, covered = (), 0
-                del arrays
-            for slot in calls:
+            if step.table is None:
+                (slot,) = step.members
                 call, operands = program.instructions[slot]
                 try:
                     values[slot] = call.run(*map(read, operands))
@@ -83,6 +96,27 @@ class Engine:
                         reached = [values[output] for output in program.outputs]
                         body.halt(error, prepared.sources[slot], reached)
                     raise
+            else:
+                arrays, commit = [*map(read, step.reads)], None
+                taken = _take_spares(step, values, spares) if spares and step.heirs else None
+                for slot, allocate in step.writes:
+                    values[slot] = array = taken[slot] if taken and slot in taken else allocate()
+                    arrays.append(array)
+                if step.arena is not None:
+                    arrays.append(step.arena())
+                for slot in step.views:
+                    call, operands = program.instructions[slot]
+                    values[slot] = call.run(values[operands[0]])
+                if spares and taken:
+                    commit = spares.promise([*map(read, program.outputs)])
+                if not self.crew.run(step.table, tuple(arrays), threads, commit):
+                    # It met values that only NumPy can get right.
+                    part, feeds = program.extract(step.members, step.results)
+                    results = part.interpret([values[slot] for slot in feeds])
+                    for slot, result in zip(step.results, results, strict=True):
+                        values[slot] = result
+                    covered = 0
+                del arrays
             for slot in step.dead:
                 values[slot] = None
         return [*map(read, program.outputs)], covered

@@ -25,11 +25,10 @@ ITEMSIZE, DTYPE_KIND, WRITTEN, NDIM, BUFFER = range(5)
     OUTER_AXES,
     PORTS,
     STREAMS,  # how many of the first ports are prefetched
-    SET_UP,  # how many of the first instructions fill scratch memory once, for all blocks
     INSTRUCTIONS,
     DIRECT,  # one block, no outer axes or immediates, and one call of a loop for each instruction
     STAGE,
-) = range(14)
+) = range(13)
 
 # Who shares a stage with its runner.
 NOBODY, CREW, BLAS_THREADS = range(3)
@@ -40,18 +39,18 @@ SCRATCH = -1  # a SOURCE that is not a binding: OFFSET is into the thread's scra
 IMMEDIATE = -2  # OFFSET is the value itself
 
 # Instruction.
-MAX_OPERANDS = 5
+MAX_OPERANDS = 24
 OPCODE, LOOP, CONTEXT, AUXILIARY, EXTENT, SKIP, DEPTH, DEPTH_STRIDE, OPERANDS, CORE = range(10)
 OPERAND_PORTS = CORE + 3
 ROW_STEPS = OPERAND_PORTS + MAX_OPERANDS
 STEPS_AT = ROW_STEPS + MAX_OPERANDS  # the strides as NumPy's loops take them; a product has nine
-INSTRUCTION = STEPS_AT + 9
+INSTRUCTION = STEPS_AT + MAX_OPERANDS
 
 # Opcodes.
 CALL = 0  # a NumPy loop, DEPTH times over, with its second operand moving by DEPTH_STRIDE
 COPY = 1  # from the first operand to the second; CORE is the itemsize
 GUARD = 2  # give up on the table if any byte of the operand is set
-SUM = 3  # the CALL of a float sum, done in line, for short runs of unit steps
+SUM = 3  # the CALL of a float sum, done in line: along short runs, or of whole runs
 
 # Extents: how an instruction covers a block of r rows and c columns.
 EACH_ROW = 0  # r runs of c - SKIP elements
@@ -62,8 +61,8 @@ STRIP = 4  # one product, of r rows of the left matrix
 
 # A thread's workspace, in bytes: a call's arguments, the ports' addresses, then scratch memory.
 MAX_PORTS = 1000
-PORTS_AT = 128
-SCRATCH_AT = 8192
+PORTS_AT = 16 * MAX_OPERANDS + 64
+SCRATCH_AT = 8704
 SCRATCH_BYTES = 2**22 - 2**16  # from 4 MiB on, NumPy would ask for huge pages
 
 # The board through which a leader shares a stage with the crew, followed by a seat for each thread.
@@ -90,5 +89,5 @@ SCRATCH_BYTES = 2**22 - 2**16  # from 4 MiB on, NumPy would ask for huge pages
 ASLEEP, ALARM, WORKSPACE, OWN_BOARD, NEXT_BLOCK = range(5)
 SEAT = 16  # words, so that seats share no cache line; seat 0 is the leader's
 
-# What running a table returns.
+# What running a table returns. Only the first is false.
 DONE, GAVE_UP, MISMATCH = range(3)

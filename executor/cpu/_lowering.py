@@ -4,8 +4,8 @@ A group is a `Program`. Its stages' bindings are its inputs, then its outputs, t
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 
 import attrs
 import numpy as np
@@ -17,9 +17,11 @@ from .._op import Kind
 from .._program import Program
 from .._spec import DType, Shape, Spec, broadcast_strides
 from .._stages import Lowered
+from .._terms import operand, term_of
 from . import _layout as at
+from ._compiling import compile_loop, compiles, conversion
 from ._coverage import fold_shape
-from ._loops import Loop, convert, numpy_loop, outside_range_of, own_loop, select
+from ._loops import Loop, numpy_loop
 from ._outlined import stages_of
 from ._table import Grid, Instruction, Operand, Port, Stage, coalesce, immediate
 
@@ -29,19 +31,19 @@ _BLOCK_BYTES = 8192  # of one value
 _PREFETCH_BYTES, _PREFETCH_CALLS = 2**25, 5
 _SHORT_ROW = 48  # below this, copying a broadcast out beats calling a loop for each row
 _SHORT_SUM = 16  # from here on, NumPy adds along a row in another order than the opcode SUM
-_NARROW_SUM = 48  # columns below which SUM adds rows together faster than a call for each
 _TILE_COLUMNS = 128  # where an operand is transposed, a squarer block reads whole cache lines
 _SHARE_NS = 70_000  # a stage that takes this long is worth waking the crew for
 _SHARE_WITH_BLAS_NS = 200_000  # more, as a BLAS thread that has lost its core must be waited for
 _MAX_KEPT = 8  # roughly, how many gathered operands stay in scratch memory for later readers
-# These, like Numba's loops, are several times faster if every operand moves in unit steps.
-_SLOW_WITH_SCALARS = (np.maximum, np.minimum)
-_BOOL = np.dtype(bool)
+_SLOW_WITH_SCALARS = (np.maximum, np.minimum)  # NumPy's loops are, by several times
 
 
 @lru_cache(maxsize=1024)
-def lower(group: Program, beside_blas: bool) -> Lowered:
-    """`beside_blas` says that the group is among products that keep BLAS's threads awake."""
+def lower(group: Program, beside_blas: bool, merge: bool) -> Lowered:
+    """`beside_blas` says that the group is among products that keep BLAS's threads awake.
+
+    With `merge`, ops that follow each other are compiled into one loop where they can be.
+    """
     calls = [call for call, _ in group.instructions]
     cost = sum(call.cost for call in calls)
     if calls[0].op.kind is Kind.PRODUCT:
@@ -53,8 +55,8 @@ def lower(group: Program, beside_blas: bool) -> Lowered:
     if calls[0].outline is not None:
         sources = [~slot for slot in group.instructions[0][1]]
         return Lowered(stages_of(calls[0], sources, len(group.inputs), sharing))
-    sweep = _Sweep(group)
-    stages = [Stage(sweep.grid, sweep.instructions, sharing, sweep.set_up)]
+    sweep = _Sweep(group, merge)
+    stages = [Stage(sweep.grid, sweep.instructions, sharing)]
     if sweep.ending:
         stages.append(Stage(Grid((), 1, 1, 1, 1), sweep.ending))
     return Lowered(stages, sweep.temporary_bytes)
@@ -107,13 +109,18 @@ class _Value:
     narrow: bool  # one element for each row
 
 
+def _operands_of(group: Program, run: range) -> list[int]:
+    """The slots that some instructions read and do not make."""
+    read = (slot for at in run for slot in group.instructions[at][1] if slot < run[0])
+    return [*dict.fromkeys(read)]
+
+
 class _Sweep:
     """Lowers elementwise ops and reductions that share a shape."""
 
-    def __init__(self, group: Program) -> None:
+    def __init__(self, group: Program, merge: bool) -> None:
         self.group = group
         self.instructions: list[Instruction] = []
-        self.set_up = 0
         self.ending: list[Instruction] = []  # runs once, after all blocks
         self.temporary_bytes = 0
         self._values: dict[int, _Value] = {}
@@ -124,15 +131,44 @@ class _Sweep:
         self._scratch_bytes = 0
         self._free: defaultdict[int, list[int]] = defaultdict(list)  # registers' offsets, by size
         self._held: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by last reader
-        self._forms: dict[tuple[int, DType, bool, bool], _Value] = {}
-        self._last_uses = {s: i for i, (_, slots) in enumerate(group.instructions) for s in slots}
-        for self._now, (call, slots) in enumerate(group.instructions):
+        self._forms: dict[tuple[int, DType, bool], _Value] = {}
+        runs = [*self._runs(merge)]
+        self._last_uses = {s: run[-1] for run in runs for s in _operands_of(group, run)}
+        for run in runs:
+            self._now = run[-1]
+            call, slots = group.instructions[self._now]
             if call.op.kind is Kind.REDUCTION:
                 self._reduce(call, slots[0])
+            elif len(run) > 1 or self._needs_own_loop(call):
+                self._compile(run)
             else:
                 self._map(call, slots)
             for size, offset in self._held.pop(self._now, ()):
                 self._free[size].append(offset)
+
+    def _runs(self, merge: bool) -> Iterator[range]:
+        """The instructions, in stretches that are each one loop."""
+        calls, last_uses = [call for call, _ in self.group.instructions], self.group.last_uses()
+
+        def is_one_loop(run: range) -> bool:
+            first, last = calls[run[0]], calls[run[-1]]
+            alike = compiles(first) and compiles(last) and first.output.shape == last.output.shape
+            results = sum(last_uses[slot] > run[-1] for slot in run)
+            return alike and len(_operands_of(self.group, run)) + results <= at.MAX_OPERANDS
+
+        start = 0
+        for stop in range(1, len(calls) + 1):
+            if not (merge and stop < len(calls) and is_one_loop(range(start, stop + 1))):
+                yield range(start, stop)
+                start = stop
+
+    @staticmethod
+    def _needs_own_loop(call: Call) -> bool:
+        if call.op.kind is Kind.CAST:
+            return False
+        has_scalar = any(spec.size < call.output.size for spec in call.inputs)
+        slow = call.op.ufunc in _SLOW_WITH_SCALARS and has_scalar and call.cost > _SHARE_NS / 4
+        return call.op.ufunc is None or (slow and compiles(call))
 
     def _lay_out(self) -> None:
         """Choose the grid, and give each value that is in memory its port."""
@@ -205,120 +241,124 @@ class _Sweep:
             across = min(columns, max(_TILE_COLUMNS, size // rows))
         return Grid(outer, rows, columns, max(min(size // across, rows), 1), across, 0, prefetch)
 
-    def _register(self, dtype: DType, narrow: bool, until: int | None) -> _Value:
-        """Scratch memory for a block, up to and including the op at `until`; or else, all along."""
+    def _register(self, dtype: DType, narrow: bool, until: int) -> _Value:
+        """Scratch memory for a block, up to and including the op at `until`."""
         itemsize, across = dtype.itemsize, 1 if narrow else self.grid.block_columns
         # The gap keeps NumPy from taking neighbours to overlap, and cache sets from clashing.
         size = self.grid.block_rows * across * itemsize // 64 * 64 + 192
-        if until is None or not self._free[size]:
+        if not self._free[size]:
             self._free[size].append(self._scratch_bytes)
             self._scratch_bytes += size
         offset = self._free[size].pop()
-        if until is not None:
-            self._held[until].append((size, offset))
+        self._held[until].append((size, offset))
         port = Port(at.SCRATCH, offset, itemsize, across * itemsize, 0 if narrow else itemsize)
         return _Value(port, dtype, narrow)
 
-    def _result(self, dtype: DType, narrow: bool) -> _Value:
-        slot = self._now
+    def _result(self, slot: int, narrow: bool) -> _Value:
         if slot in self._bindings:
             self._values[slot] = attrs.evolve(self._values[slot], narrow=narrow)
         else:
+            dtype = self.group.spec(slot).dtype
             self._values[slot] = self._register(dtype, narrow, self._last_uses[slot])
         return self._values[slot]
 
-    def _emit(self, loop: Loop | None, values: Sequence[_Value], opcode: int = at.CALL) -> None:
-        """Add an elementwise instruction whose result, the last value, decides how far it runs."""
-        ports, grid = [value.port for value in values], self.grid
-        if values[-1].narrow:
-            extent, operands = at.DOWN, [Operand(port, port.row_stride) for port in ports]
+    def _emit(
+        self,
+        operands: Sequence[_Value],
+        results: Sequence[_Value],
+        loop_for: Callable[[list[bool]], Loop | None] | None = None,
+    ) -> None:
+        """Add a copy, or a call of the loop for operands that each move or stay put."""
+        ports, grid, count = [x.port for x in (*operands, *results)], self.grid, len(operands)
+        if results[0].narrow:
+            extent, walks = at.DOWN, [Operand(port, port.row_stride) for port in ports]
         else:
             whole_rows = grid.block_columns == grid.columns
             flat = whole_rows and all(x.row_stride == x.column_stride * grid.columns for x in ports)
             extent = at.FLAT if flat or grid.block_rows == 1 else at.EACH_ROW
-            operands = [Operand(port, port.column_stride, port.row_stride) for port in ports]
+            walks = [Operand(port, port.column_stride, port.row_stride) for port in ports]
         # NumPy gives even a lone result its real stride, and its loops choose by that.
-        operands[-1] = operands[-1]._replace(step=ports[-1].itemsize)
+        walks[count:] = [each._replace(step=each.port.itemsize) for each in walks[count:]]
         if grid.columns == 1:  # and a scalar none
-            operands[:-1] = [operand._replace(step=0) for operand in operands[:-1]]
-        core = (ports[0].itemsize, 0, 0)
-        self.instructions.append(Instruction(opcode, extent, operands, loop, core=core))
+            walks[:count] = [each._replace(step=0) for each in walks[:count]]
+        loop = loop_for and loop_for([each.step != 0 for each in walks[:count]])
+        opcode, core = at.COPY if loop is None else at.CALL, (ports[0].itemsize, 0, 0)
+        self.instructions.append(Instruction(opcode, extent, walks, loop, core=core))
 
-    def _operand(self, slot: int, dtype: DType, narrow: bool, packed: bool = False) -> _Value:
+    def _operand(self, slot: int, dtype: DType, narrow: bool) -> _Value:
         """`_fetch`, once for all of a value's readers."""
-        key = slot, dtype, narrow, packed
+        key = slot, dtype, narrow
         if key not in self._forms:
             until = self._last_uses[slot] if len(self._held) < _MAX_KEPT else self._now
-            value = self._fetch(self._values[slot], dtype, narrow, packed, until)
+            value = self._fetch(self._values[slot], dtype, narrow, until)
             if until == self._now:
                 return value
             self._forms[key] = value
         return self._forms[key]
 
-    def _fetch(self, value: _Value, dtype: DType, narrow: bool, packed: bool, until: int) -> _Value:
-        """`value` as a loop should see it: of `dtype`, in unit steps or, unless `packed`, none."""
+    def _fetch(self, value: _Value, dtype: DType, narrow: bool, until: int) -> _Value:
+        """`value` as a loop should see it: of `dtype`, and in unit steps or none."""
         port, grid = value.port, self.grid
         step = port.row_stride if narrow else port.column_stride
         if value.dtype != dtype:
             # What is the same all along a row is converted once for the row.
-            converted = self._register(dtype, narrow or not (step or packed), until)
+            converted = self._register(dtype, narrow or not step, until)
             self._convert(value, converted)
-            if converted.narrow and not port.row_stride and not packed:
+            if converted.narrow and not port.row_stride:
                 converted = _Value(converted.port._replace(row_stride=0), dtype, False)
-            return self._fetch(converted, dtype, narrow, packed, until)
+            return self._fetch(converted, dtype, narrow, until)
         flat = narrow or grid.block_rows == 1 or port.row_stride == step * grid.columns
-        if (step == port.itemsize or not (step or packed)) and (flat or grid.columns >= _SHORT_ROW):
+        if step in (port.itemsize, 0) and (flat or grid.columns >= _SHORT_ROW):
             return value
-        once = port.is_constant and port.source < len(self.group.inputs) and not narrow
-        once = once and self.set_up < _MAX_KEPT
-        copy = self._register(dtype, narrow, None if once else until)
-        self._emit(None, [value, copy], at.COPY)
-        if once:
-            self.instructions.insert(0, self.instructions.pop())
-            self.set_up += 1
+        copy = self._register(dtype, narrow, until)
+        self._emit([value], [copy])
         return copy
 
     def _convert(self, value: _Value, result: _Value) -> None:
         if value.dtype == result.dtype:
-            self._emit(None, [value, result], at.COPY)
-            return
-        value = self._fetch(value, value.dtype, result.narrow, True, self._now)
-        if value.dtype.kind == "f" and result.dtype.kind in "iu":
-            flags = self._register(_BOOL, result.narrow, self._now)
-            outside = own_loop(outside_range_of(result.dtype), (value.dtype,), _BOOL)
-            self._emit(outside, [value, flags])
-            self._emit(None, [flags], at.GUARD)
-        self._emit(own_loop(convert, (value.dtype,), result.dtype), [value, result])
+            self._emit([value], [result])
+        else:
+            value = self._fetch(value, value.dtype, result.narrow, self._now)
+            self._emit(
+                [value], [result], lambda moves: conversion(value.dtype, result.dtype, *moves)
+            )
+
+    def _is_narrow(self, call: Call) -> bool:
+        return self._by_rows and call.output.shape != self._shape
 
     def _map(self, call: Call, slots: Sequence[int]) -> None:
-        op, dtype = call.op, call.output.dtype
-        narrow = self._by_rows and call.output.shape != self._shape
-        result = self._result(dtype, narrow)
-        if op.kind is Kind.CAST:
+        result = self._result(self._now, narrow := self._is_narrow(call))
+        if call.op.kind is Kind.CAST:
             self._convert(self._values[slots[0]], result)
             return
-        if op.kind is Kind.SELECT:
-            loop: Loop | None = own_loop(select, (_BOOL, dtype, dtype), dtype)
-        elif op.formula is not None:
-            loop = own_loop(op.formula, (dtype,) * len(slots), dtype)
-        else:
-            loop = numpy_loop(op.ufunc, tuple(spec.dtype for spec in call.inputs))
+        loop = numpy_loop(call.op.ufunc, tuple(spec.dtype for spec in call.inputs))
         assert loop is not None
-        operands = []
-        for slot, wanted in zip(slots, loop.dtypes, strict=False):
-            is_scalar = self._values[slot].port.is_constant and self.grid.blocks > 1
-            packed = op.ufunc is None or (is_scalar and op.ufunc in _SLOW_WITH_SCALARS)
-            operands.append(self._operand(slot, wanted, narrow, packed))
-        self._emit(loop, [*operands, result])
+        operands = [self._operand(*pair, narrow) for pair in zip(slots, loop.dtypes, strict=False)]
+        self._emit(operands, [result], lambda moves: loop)
+
+    def _compile(self, run: range) -> None:
+        narrow, slots = (
+            self._is_narrow(self.group.instructions[run[0]][0]),
+            _operands_of(self.group, run),
+        )
+        dtypes = [self.group.spec(slot).dtype for slot in slots]
+        terms = dict(zip(slots, map(operand, range(len(slots)), dtypes), strict=True))
+        for slot in run:
+            call, reads = self.group.instructions[slot]
+            terms[slot] = term_of(call, [terms[each] for each in reads])
+        kept = [slot for slot in run if slot in self._bindings or slot in self._last_uses]
+        results = [self._result(slot, narrow) for slot in kept]
+        operands = [self._operand(*pair, narrow) for pair in zip(slots, dtypes, strict=True)]
+        self._emit(operands, results, partial(compile_loop, dtypes, [terms[x] for x in kept]))
 
     def _reduce(self, call: Call, slot: int) -> None:
         ufunc, dtype = call.op.ufunc, call.output.dtype
         assert ufunc is not None
         loop = numpy_loop(ufunc, (dtype, dtype))
-        result = self._result(dtype, narrow=not self._depth)
+        result = self._result(self._now, narrow=not self._depth)
         value = self._values[slot]
         if value.dtype != dtype:
-            value = self._operand(slot, dtype, narrow=False, packed=True)
+            value = self._operand(slot, dtype, narrow=False)
         total = result.port
         if self.grid.halvings:
             total = Port(len(self._bindings), self.temporary_bytes, dtype.itemsize, dtype.itemsize)
@@ -328,7 +368,7 @@ class _Sweep:
         first, skip = value.port, int(ufunc.identity is None)
         if not skip:
             first = immediate(ufunc.identity, dtype)
-        self._emit(None, [_Value(first, dtype, False), attrs.evolve(result, port=total)], at.COPY)
+        self._emit([_Value(first, dtype, False)], [attrs.evolve(result, port=total)])
         rest = value.port._replace(
             offset=value.port.offset + skip * (self._depth_stride or dtype.itemsize)
         )
@@ -339,9 +379,9 @@ class _Sweep:
             fold = {"depth": self._depth - skip, "depth_stride": self._depth_stride}
         else:
             fold = {"skip": skip}
-        limit = _NARROW_SUM if self._depth else _SHORT_SUM
-        short = self.grid.columns < limit and rest.column_stride == dtype.itemsize
-        opcode = at.SUM if short and ufunc is np.add and dtype.kind == "f" else at.CALL
+        in_line = bool(self._depth) or self.grid.columns < _SHORT_SUM
+        in_line = in_line and rest.column_stride == dtype.itemsize
+        opcode = at.SUM if in_line and ufunc is np.add and dtype.kind == "f" else at.CALL
         self.instructions.append(Instruction(opcode, at.EACH_ROW, operands, loop, **fold))  # type: ignore[arg-type]
 
     def _join_leaves(self, ufunc: np.ufunc, leaves: Port, result: _Value) -> None:

@@ -24,12 +24,13 @@ _DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE, _FLAGS = (_HEAD + 8 * i for i in (0, 1, 
 _KIND, _ELSIZE = _HEAD + 8, _HEAD + 24
 _ALIGNED, _WRITEABLE = 0x100, 0x400
 
-_SPINS = 20_000  # about 10 us
+_SPINS = 200_000  # about 100 us, which is twice what it takes to wake a member
 _IDLE_MICROSECONDS = 1_000_000
 _BITES = 32  # in how many a thread takes its share of a stage
 
 _LAYOUT = zlib.crc32(repr([item for item in vars(at).items() if item[0].isupper()]).encode())
 _SHORT_RUN = 12  # shorter runs are copied a column at a time
+_WIDE_SUM = 32  # columns, from which vectors beat keeping four sums in registers
 _LEVELS = 128  # of a narrow sum, which stay in cache while its columns take turns
 
 _WORD = ir.IntType(64)
@@ -202,10 +203,34 @@ def _sum_down(items: Any, instruction: int, total: int, source: int, runs: int, 
                 sums[i], sums[j], sums[k], sums[m] = a, b, c, d
 
 
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _sum_wide(items: Any, instruction: int, total: int, source: int, runs: int, n: int) -> None:
+    """Add the levels in turn, four on each pass over the sums."""
+    depth, stride = _word(instruction, at.DEPTH), _word(instruction, at.DEPTH_STRIDE)
+    for run in range(runs):
+        sums = items(total + run * _word(instruction, at.ROW_STEPS))
+        top = source + run * _word(instruction, at.ROW_STEPS + 1)
+        for level in range(0, depth - 3, 4):
+            start = top + level * stride
+            a, b = items(start), items(start + stride)
+            c, d = items(start + 2 * stride), items(start + 3 * stride)
+            for i in range(n):
+                sums[i] = sums[i] + a[i] + b[i] + c[i] + d[i]
+        for level in range(depth & ~3, depth):
+            a = items(top + level * stride)
+            for i in range(n):
+                sums[i] += a[i]
+
+
 @_compiled(5)
 def _sum(instruction: int, total: int, source: int, runs: int, n: int) -> int:
     single = _word(instruction, at.STEPS_AT + 1) == 4
-    if _word(instruction, at.DEPTH_STRIDE):
+    if _word(instruction, at.DEPTH_STRIDE) and n >= _WIDE_SUM:
+        if single:
+            _sum_wide(_floats, instruction, total, source, runs, n)
+        else:
+            _sum_wide(_doubles, instruction, total, source, runs, n)
+    elif _word(instruction, at.DEPTH_STRIDE):
         if single:
             _sum_down(_floats, instruction, total, source, runs, n)
         else:
@@ -302,16 +327,14 @@ def run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int)
             for index in range(_word(stage, at.PORTS)):
                 cell, port = workspace + at.PORTS_AT + 8 * index, ports + index * port_bytes
                 _store(cell, _load(cell) + position * _word(port, at.PORT + axis))
-        set_up = _word(stage, at.SET_UP)
-        for index in range(0 if block == first else set_up, _word(stage, at.INSTRUCTIONS)):
+        for index in range(_word(stage, at.INSTRUCTIONS)):
             for stream in range(_word(stage, at.STREAMS)):
                 port = ports + stream * port_bytes
                 lines, ahead = _word(port, at.PREFETCH_LINES), _word(port, at.PREFETCH_AHEAD)
                 ahead += _word(workspace + at.PORTS_AT, stream) + index * lines * 64
                 for line in range(lines):
                     _prefetch(ahead + 64 * line)
-            down, across = (block_rows, block_columns) if index < set_up else (rows, columns)
-            if _execute(instructions + 8 * at.INSTRUCTION * index, workspace, down, across):
+            if _execute(instructions + 8 * at.INSTRUCTION * index, workspace, rows, columns):
                 return 1
     return 0
 
@@ -393,7 +416,7 @@ def _lead_crew(board: int, members: int) -> int:
     spins = 0
     while _peek(board + 8 * at.INSIDE):
         spins += 1
-        if spins > 10 * _SPINS:  # that member has lost its core, and needs ours
+        if spins > _SPINS:  # that member has lost its core, and needs ours
             _call3(_word(board, at.ACQUIRE), _word(board, at.NAP), 20, 0)
     return 0
 

@@ -9,7 +9,8 @@ from .._call import Call
 from .._outlines import Box, Boxes, Lines
 from .._spec import DType, Spec, broadcast_strides
 from . import _layout as at
-from ._loops import convert, is_compilable, numpy_loop, own_loop
+from ._compiling import conversion
+from ._loops import is_compilable, numpy_loop
 from ._table import Grid, Instruction, Operand, Port, Stage, coalesce, immediate
 
 _MAX_BOXES = 16  # each is a stage to plan
@@ -119,5 +120,5 @@ def _conversion(ends: Sequence[tuple[Port, DType]], skip: int) -> Instruction:
         Operand(port._replace(itemsize=dtype.itemsize), dtype.itemsize, port.row_stride)
         for port, dtype in ends
     ]
-    loop = own_loop(convert, (ends[0][1],), ends[1][1])
+    loop = conversion(ends[0][1], ends[1][1])
     return Instruction(at.CALL, at.EACH_ROW, operands, loop, skip=skip)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import attrs
@@ -13,13 +13,18 @@ from .._matmul import split_product
 from .._op import Kind
 from .._program import Program, flatten
 from .._stages import Step, lay_out, steps_of
+from ._compiling import compiles, has_room
 from ._coverage import covers
 from ._lowering import lower
 from ._memory import allocator, arena_allocator
 from ._table import Table
 
+# Merging ops into compiled loops costs this much for a plan and for each instruction, and saves
+# about half of what those ops are thought to cost.
+_MERGE_NS, _REPLAN_NS = 10e6, 50e3
 
-@attrs.frozen
+
+@attrs.define(eq=False)
 class Plan:
     program: Program  # with no composites
     blank: Sequence[Any]  # its slots, up to the constants that composites bring
@@ -27,6 +32,13 @@ class Plan:
     steps: Sequence[Step[Table]]
     covered: int  # how many of the original instructions the tables stand for
     cost: float  # nanoseconds; infinite if it must not run on a caller
+    uses_left: float  # until `merge` would have paid for itself
+
+    def merge(self) -> None:
+        """Replace the steps by faster ones that give the same bits."""
+        self.uses_left = math.inf
+        if has_room():
+            self.steps = steps_of(self.program, covers, partial(_with_table, merge=True))
 
 
 def make_plan(original: Program, share: bool = False) -> Plan:
@@ -38,22 +50,54 @@ def make_plan(original: Program, share: bool = False) -> Plan:
         for call, _ in program.instructions
     )
     count *= any(each.table for each in steps)
-    return Plan(program, program.slots(constants), sources, steps, count, cost)
+    uses = _uses_before_merging(program)
+    return Plan(program, program.slots(constants), sources, steps, count, cost, uses)
 
 
 plan = lru_cache(maxsize=128)(make_plan)
 
 
-def _with_table(step: Step[Table], whole: Program) -> Step[Table]:
+def _uses_before_merging(program: Program) -> float:
+    instructions = program.instructions
+    mergeable = {at for at, (call, _) in enumerate(instructions) if covers(call) and compiles(call)}
+    joined = (instructions[at] for at in mergeable)
+    saving = sum(call.cost for call, slots in joined if not mergeable.isdisjoint(slots)) / 2
+    return (_MERGE_NS + _REPLAN_NS * len(instructions)) / saving if saving else math.inf
+
+
+def _with_table(step: Step[Table], whole: Program, merge: bool = False) -> Step[Table]:
     calls = (whole.instructions[at][0] for at in step.members)
     products = (call for call in calls if call.op.kind is Kind.PRODUCT)
     beside_blas = any(split_product(*call.inputs).wakes_blas for call in products)
+    order = _in_stretches if merge else lambda program, members: members
     step = lay_out(
         step,
         whole,
-        lambda program: [group.members for group in fuse(program)],
-        lambda group: lower(group, beside_blas),
+        lambda program: [order(program, group.members) for group in fuse(program)],
+        lambda group: lower(group, beside_blas, merge),
         Table,
     )
-    writes = [(slot, allocator(spec)) for slot, spec in step.writes]
-    return attrs.evolve(step, writes=writes, arena=step.arena and arena_allocator(step.arena))
+    assert step.table is not None
+    # Once an input is overwritten there is no going back, so nothing may fail from then on.
+    is_final = step.members[-1] == len(whole.instructions) - 1 and not step.table.can_fail
+    return attrs.evolve(
+        step,
+        writes=[(slot, allocator(spec)) for slot, spec in step.writes],
+        arena=step.arena and arena_allocator(step.arena),
+        heirs=step.heirs if is_final else {},
+    )
+
+
+def _in_stretches(program: Program, members: list[int]) -> list[int]:
+    """A group's members, with what would cut a stretch that can be merged moved ahead of it."""
+    size = max(program.spec(at).size for at in members)
+    order, stretch = list[int](), list[int]()
+    for at in members:
+        call, slots = program.instructions[at]
+        if compiles(call) and call.output.size == size:
+            stretch.append(at)
+            continue
+        if any(slot in stretch for slot in slots):
+            order, stretch = order + stretch, []
+        order.append(at)
+    return order + stretch

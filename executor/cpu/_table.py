@@ -28,11 +28,6 @@ class Port(NamedTuple):
     column_stride: int = 0
     outer_strides: Shape = ()
 
-    @property
-    def is_constant(self) -> bool:
-        moves = self.row_stride or self.column_stride or any(self.outer_strides)
-        return self.source != at.SCRATCH and not moves
-
 
 def immediate(value: Any, dtype: DType) -> Port:
     """A port that holds its one value, of at most eight bytes."""
@@ -55,7 +50,7 @@ class Operand(NamedTuple):
 class Instruction:
     opcode: int
     extent: int
-    operands: Sequence[Operand]  # the result last, except for a guard
+    operands: Sequence[Operand]  # the results last, except for a guard
     loop: Loop | None = None
     skip: int = 0
     depth: int = 1
@@ -121,17 +116,16 @@ class Stage:
         grid: Grid,
         instructions: Sequence[Instruction],
         sharing: int = at.NOBODY,
-        set_up: int = 0,
     ) -> None:
         self.sharing = sharing if grid.blocks > 1 else at.NOBODY
         self.loops = [instruction.loop for instruction in instructions]
+        self.can_fail = any(
+            each.opcode == at.GUARD or (each.loop and each.loop.can_fail) for each in instructions
+        )
         self.reach: dict[int, tuple[int, int]] = {}
         self.written: set[int] = set()
         for instruction in instructions:
             self._note_reach(grid, instruction)
-        for each in instructions[:set_up]:  # these run as on the first block, wherever they start
-            fixed = (x.port.source < 0 or x.port.is_constant for x in each.operands)
-            _require(all(fixed), "set-up that moves")
         used = dict.fromkeys(operand.port for each in instructions for operand in each.operands)
         streams = _streams(grid, used) if grid.prefetch else {}
         ports = {port: index for index, port in enumerate({**streams, **used})}
@@ -139,7 +133,7 @@ class Stage:
         axes = len(grid.outer)
         words = [grid.blocks, self.sharing, grid.halvings, grid.rows, grid.columns]
         words += [grid.block_rows, grid.block_columns, axes, len(ports), len(streams)]
-        words += [set_up, len(instructions), _is_direct(grid, instructions), *grid.outer]
+        words += [len(instructions), _is_direct(grid, instructions), *grid.outer]
         for port in ports:
             words += [port.source, port.offset, port.row_stride, port.column_stride]
             ahead = streams.get(port, 0)
@@ -154,6 +148,9 @@ class Stage:
         if instruction.loop is not None:
             sizes = [dtype.itemsize for dtype in instruction.loop.dtypes]
             _require(sizes == [operand.port.itemsize for operand in operands], "wrong itemsize")
+            _require(
+                instruction.loop.steps in (None, tuple(x.step for x in operands)), "wrong step"
+            )
         else:
             packed = operands[-1].step == operands[-1].port.itemsize
             _require(packed and instruction.core[0] == operands[0].port.itemsize, "wrong step")
@@ -162,7 +159,8 @@ class Stage:
             steps = size if instruction.depth_stride else total.step, size
             _require((total.step, operands[1].step) == steps and total == operands[2], "wrong step")
         if instruction.opcode != at.GUARD:
-            self.written.add(operands[-1].port.source)
+            results = instruction.loop.results if instruction.loop else 1
+            self.written.update(operand.port.source for operand in operands[-results:])
         for (row, rows), (column, columns) in grid.corners():
             runs = rows if instruction.extent == at.EACH_ROW else 1
             lengths = (columns - instruction.skip, rows * columns, rows, instruction.skip, 1)
@@ -269,6 +267,7 @@ class Table:
         self._words = np.concatenate([words, *(stage.words for stage in self._stages)])
         self.address: int = self._words.ctypes.data
         self.shared = any(stage.sharing for stage in self._stages)
+        self.can_fail = any(stage.can_fail for stage in self._stages)
 
 
 def _require(holds: bool, fault: str) -> None:

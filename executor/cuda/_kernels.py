@@ -17,7 +17,8 @@ from .._op import MAPS, Kind
 from .._program import Program
 from .._spec import DType, Shape, Spec, broadcast_strides, spec_of
 from .._stages import Lowered
-from ._scalars import Functions, NotCovered, Term, c_type, cast, literal, working
+from .._terms import operand
+from ._scalars import Functions, NotCovered, c_type, cast, literal, working
 
 BLOCK = 256
 _VECTOR_BYTES = 16
@@ -249,7 +250,7 @@ def _fold(
     else:
         narrowed = cast(writer.reader(0, x, offset), x.dtype, call.output.dtype)
         value = cast(narrowed, call.output.dtype, wide)
-    terms = [Term(writer.functions, text, wide) for text in ("total", "element(at)")]
+    folded_in = ufunc(operand("total", wide), operand("element(at)", wide))
     # Without an identity it is a maximum or a minimum, which may take an element twice.
     first = "element(0)" if ufunc.identity is None else literal(ufunc.identity, wide)
     depth, stride = writer.word(math.prod(folded)), writer.word(lanes)
@@ -258,7 +259,7 @@ def _fold(
         f"{c_type(wide)} total = {first};",
         "#pragma unroll 4",
         f"for (i64 at = {lane}; at < {depth}; at += {stride})",
-        f"total = {writer.functions.apply(ufunc, terms).to(wide)};",
+        f"total = {cast(writer.functions.text(folded_in), folded_in.dtype, wide)};",
         f"({writer.address(target[0], dtype, target[1])})[thread] = {cast('total', wide, dtype)};",
     ]
     return writer.finish(results * lanes)
@@ -281,13 +282,13 @@ def _product(call: Call, bindings: Sequence[int]) -> Kernel:
         bindings, call.inputs, steps, (left_inner, right_inner), strict=True
     ):
         value = writer.reader(binding, x, writer.offset([*coordinates, "k"], [*outer, inner]))
-        factors.append(Term(writer.functions, cast(value, x.dtype, wide), wide))
-    total = Term(writer.functions, "total", wide) + factors[0] * factors[1]
+        factors.append(operand(cast(value, x.dtype, wide), wide))
+    total = writer.functions.text(operand("total", wide) + factors[0] * factors[1])
     result = writer.address(max(bindings) + 1, output.dtype)
     writer.lines += [
         f"{c_type(wide)} total = {literal(0, wide)};",
         "#pragma unroll 8",
-        f"for (i64 k = 0; k < {writer.word(left.shape[-1])}; k++) total = {total.text};",
+        f"for (i64 k = 0; k < {writer.word(left.shape[-1])}; k++) total = {total};",
         f"({result})[thread] = {cast('total', wide, output.dtype)};",
     ]
     return writer.finish(output.size)

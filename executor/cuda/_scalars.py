@@ -1,17 +1,15 @@
 """What one element of a ufunc, a formula or a cast is in CUDA C++, with NumPy's semantics."""
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .._call import Call
-from .._op import Kind
 from .._spec import DType
+from .._terms import BOOL, CAST, CONSTANT, OPERAND, SELECT, Term, operand, term_of
 
-BOOL, HALF, FLOAT, DOUBLE = (np.dtype(code) for code in "?efd")
+HALF, FLOAT = np.dtype(np.float16), np.dtype(np.float32)
 
 _TYPES = {
     "b1": "bool",
@@ -137,81 +135,31 @@ class Functions:
 
     def element(self, call: Call, operands: Sequence[str]) -> str:
         """One element of an elementwise op, a cast or a selection."""
-        op, dtype = call.op, call.output.dtype
-        terms = [
-            Term(self, text, spec.dtype) for text, spec in zip(operands, call.inputs, strict=True)
-        ]
-        if op.kind is Kind.CAST:
-            return terms[0].to(dtype)
-        if op.kind is Kind.SELECT:
-            return f"({terms[0].to(BOOL)} ? {terms[1].to(dtype)} : {terms[2].to(dtype)})"
-        if op.ufunc is not None:
-            return self.apply(op.ufunc, terms).to(dtype)
-        assert op.formula is not None
-        return self._follow(op.formula, terms, dtype, ())
+        dtypes = (spec.dtype for spec in call.inputs)
+        return self.text(term_of(call, [*map(operand, operands, dtypes)]))
 
-    def apply(self, ufunc: np.ufunc, operands: Sequence[Any]) -> "Term":
-        """`ufunc` of terms and numbers, by the loop that NumPy would pick."""
-        *loop, result = ufunc.resolve_dtypes(
-            (*(getattr(x, "dtype", type(x)) for x in operands), None)
-        )
-        dtype, name = loop[0], _name_of(ufunc)
+    def text(self, term: Term) -> str:
+        """The expression for a term whose operands are named by theirs."""
+        if term.how == OPERAND:
+            return str(term.value)
+        if term.how == CONSTANT:
+            return literal(term.value, term.dtype)
+        name, dtype, parts = term.how, term.parts[0].dtype, [*map(self.text, term.parts)]
+        if name == CAST:
+            return cast(parts[0], dtype, term.dtype)
+        if name == SELECT:
+            return "({} ? {} : {})".format(*parts)
         texts = [text for kinds, text in _UFUNCS.get(name, {}).items() if dtype.kind in kinds]
-        if not texts or len(set(loop)) > 1 or (name == "nextafter" and dtype == HALF):
+        mixed = any(part.dtype != dtype for part in term.parts)
+        if not texts or mixed or (name == "nextafter" and dtype == HALF):
             raise NotCovered
-        wide, function = working(dtype), f"{name}_{working(dtype).name}"
-        parameters = ", ".join(f"{c_type(wide)} {letter}" for letter in "abc"[: len(loop)])
+        wide, result = working(dtype), working(term.dtype)
+        parameters = ", ".join(f"{c_type(wide)} {letter}" for letter in "abc"[: len(parts)])
+        function = f"{name}_{wide.name}"
         self.definitions[function] = (
-            f"INLINE {c_type(working(result))} {function}({parameters}) {{ "
+            f"INLINE {c_type(result)} {function}({parameters}) {{ "
             f"using T = {c_type(wide)}; using U = {'u64' if wide.itemsize > 4 else 'unsigned'}; "
             f"return {texts[0]}; }}"
         )
-        arguments = ", ".join(cast(_text(x, dtype), dtype, wide) for x in operands)
-        return Term(self, cast(f"{function}({arguments})", working(result), result), result)
-
-    def _follow(
-        self, formula: Callable[..., Any], terms: list["Term"], dtype: DType, path: tuple[bool, ...]
-    ) -> str:
-        """Run a formula on terms, once for each way through its branches."""
-        self.answers = list(path)
-        try:
-            return _text(formula(*terms), dtype)
-        except _Branch as branch:
-            yes, no = (self._follow(formula, terms, dtype, (*path, way)) for way in (True, False))
-            return f"({branch.args[0]} ? {yes} : {no})"
-
-
-class _Branch(Exception):
-    """A formula asked for the truth of a term."""
-
-
-class Term(NDArrayOperatorsMixin):
-    """An expression and its dtype. NumPy's ufuncs and operators make longer ones."""
-
-    def __init__(self, functions: Functions, text: str, dtype: DType) -> None:
-        self.functions, self.text, self.dtype = functions, text, dtype
-
-    def to(self, dtype: DType) -> str:
-        return cast(self.text, self.dtype, dtype)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
-        if method != "__call__" or options:
-            raise NotCovered
-        return self.functions.apply(ufunc, inputs)
-
-    def __bool__(self) -> bool:
-        if not self.functions.answers:
-            raise _Branch(self.to(BOOL))
-        return self.functions.answers.pop(0)
-
-
-def _text(operand: Any, dtype: DType) -> str:
-    return operand.to(dtype) if isinstance(operand, Term) else literal(operand, dtype)
-
-
-def _name_of(ufunc: Any) -> str:
-    """The name of one of NumPy's ufuncs or of SciPy's `erf`. Anyone else's may have any name."""
-    ufunc = ufunc.resolve_dtypes.__self__  # an op may hold a stand-in that loads it on first use
-    name: str = ufunc.__name__
-    home = sys.modules.get("scipy.special" if name == "erf" else "numpy._core.umath")
-    return name if getattr(home, name, None) is ufunc else ""
+        arguments = ", ".join(cast(part, dtype, wide) for part in parts)
+        return cast(f"{function}({arguments})", result, term.dtype)

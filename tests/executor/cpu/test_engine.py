@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import eagerly as eg
+from tests.merging import merging_at_once
 
 REAL = [np.dtype(code) for code in "?bhilBHILfd"]
 
@@ -40,6 +41,12 @@ def as_one_batch(function, *arrays):
 
 
 def check(function, *arrays, on_engine=True):
+    check_once(function, arrays, on_engine)
+    with merging_at_once():
+        check_once(function, arrays, on_engine)
+
+
+def check_once(function, arrays, on_engine):
     results, statistics = as_one_batch(function, *arrays)
     with np.errstate(all="ignore"):
         expected = function(np, *arrays)

@@ -1,0 +1,106 @@
+"""A result takes the memory of an input that nothing can read any more, and only of such a one."""
+
+import itertools
+import sys
+
+import numpy as np
+import pytest
+
+import eagerly as eg
+
+SIDE = 1100
+VALUES = np.random.default_rng(0).integers(-9, 9, (SIDE, SIDE)).astype("f4")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _engine():
+    assert eg.warm_up()
+
+
+def address(tensor):
+    return tensor.numpy().ctypes.data
+
+
+@pytest.mark.parametrize("make", [eg.asarray, eg.Variable, lambda values: eg.asarray(values) * 1])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_an_update_works_in_place(gate, make, steps):
+    x, y = make(VALUES), eg.asarray(VALUES)
+    before, shut = address(x), gate()
+    for _ in range(steps):
+        x += y
+    shut.open()
+    assert address(x) == before
+    assert np.array_equal(x.numpy(), VALUES * (steps + 1))
+    assert np.array_equal(y.numpy(), VALUES)
+
+
+@pytest.mark.parametrize("keep", [eg.Tensor.numpy, lambda x: x.numpy()[5:].T, eg.stop_gradient])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_what_can_still_be_seen_is_left_alone(gate, keep, steps):
+    x = eg.asarray(VALUES) * 1
+    x.numpy()
+    kept, shut = keep(x), gate()
+    for _ in range(steps):
+        x += 1
+    shut.open()
+    assert np.array_equal(x.numpy(), VALUES + steps)
+    assert np.array_equal(kept, keep(eg.asarray(VALUES)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda xp, x: x + x.T,
+        lambda xp, x: x[::-1] * 2 + x,
+        lambda xp, x: x - x[0],
+        lambda xp, x: x @ x,
+        lambda xp, x: x - xp.sum(x, axis=0),
+        lambda xp, x: (x + 1, x * 2, x.T),
+        lambda xp, x: (x.T, xp.sort(x[0]), x + 1),
+        lambda xp, x: (x + 1, xp.sort(x), x * 2),
+        lambda xp, x: (x * 1e30, xp.astype(x * 1e30, xp.int32) * 0),
+    ],
+)
+@pytest.mark.parametrize("traced", [False, True])
+def test_an_input_that_is_dropped_is_still_read_as_it_was(gate, function, traced):
+    def ours(x):
+        return function(eg, x)
+
+    x, shut = eg.asarray(VALUES), gate()
+    results = (eg.function(ours) if traced else ours)(x)
+    results = [eg.stop_gradient(each) for each in results] if type(results) is tuple else [results]
+    del x
+    shut.open()
+    with np.errstate(all="ignore"):
+        expected = function(np, VALUES)
+    for got, want in zip(results, expected if type(expected) is tuple else [expected], strict=True):
+        assert np.array_equal(got.numpy(), want)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_ctrl_c_never_makes_an_update_happen_twice(monkeypatch, steps):
+    monkeypatch.setattr("eagerly._submitting.linger", lambda queue: None)  # so that the reader runs
+    x, total = eg.asarray(VALUES), 0
+    for point in itertools.count():
+        points = itertools.count()
+
+        def profile(frame, event, argument, points=points, point=point):
+            ours = frame.f_globals.get("__name__", "").endswith(("_batches", "_engine", "_crew"))
+            can_raise = event in ("call", "c_return") and frame.f_code.co_name != "<genexpr>"
+            if ours and can_raise and next(points) == point:
+                raise KeyboardInterrupt
+
+        for _ in range(steps):
+            x += 1
+        total += steps
+        sys.setprofile(profile)
+        try:
+            x.numpy()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert x.numpy()[-1, -1] == VALUES[-1, -1] + total
+        if next(points) <= point:
+            break
+    assert point > 10
