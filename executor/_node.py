@@ -211,6 +211,12 @@ class Node(Event):
         for at in self.updated if self.is_effect else ():
             while type(version := inputs[at]) is Node and version.done and version.is_write:
                 inputs[at] = resolve(version.previous, self.seq)
+        if self.is_write and type(first := inputs[0]) is Node and first.done:
+            # The variable has never had a value, which is no harm to a write that only replaces it.
+            assert self.call is not None
+            body = (self.call.local or self.call).body
+            if body is not None and ~0 not in body.program.last_uses():
+                self.previous, inputs[0] = first, self.call.inputs[0].empty()
         self.inputs = tuple(inputs)
 
     @property

@@ -225,7 +225,7 @@ def settle_failed(node: Node) -> None:
         return
     failure, queue = node.failure, node.queue
     assert failure is not None
-    if node.is_update and node.inputs:
+    if node.is_update and node.inputs and node.previous is None:
         node.previous = last_good(node.inputs[0], node)
     record(node)
     if node.parts is not None:

@@ -346,3 +346,34 @@ def test_a_view_does_not_show_a_write_through_it_that_was_skipped():
     with pytest.raises(IndexError):
         eg.sync()
     assert row.tolist() == w[0].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu:1"])
+def test_assign_gives_a_value_to_a_variable_whose_initial_one_failed(release, device):
+    v = eg.Variable(failing().to_device(device))
+    skipped = v.assign(1)
+    release()
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            float(v)
+    assert skipped.status.code is eg.Code.ABORTED
+    for write in (lambda: v.assign_add(1), lambda: v.assign(failing())):
+        with pytest.raises(IndexError):
+            write().result()
+        with pytest.raises(IndexError):
+            float(v)
+    v.assign(2)
+    v.assign_add(1)
+    assert float(v) == 3
+
+
+def test_assign_need_not_wait_to_hear_that_the_initial_value_fails(gate):
+    with eg.Executor(on_error="continue") as ex:
+        shut = gate(ex)
+        v = eg.Variable(eg.ones(2000) * failing())
+        v.assign(eg.full(2000, 2.0) + 1)
+        doubled = v * 2
+        shut.open()
+        assert_array_equal(doubled.numpy(), np.full(2000, 6.0))
+        with pytest.raises(IndexError):
+            ex.sync()
