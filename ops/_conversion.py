@@ -16,7 +16,7 @@ from .._op import Kind
 from .._residents import Resident
 from .._spec import Array, DType, Shape, Spec, placed, spec_of
 from ._declare import CHEAP, as_shape, declare, opaque
-from ._device import DeviceLike, apply_on, chosen_device, move
+from ._device import DeviceLike, apply_on, chosen_device, move, warn_user
 from ._dispatch import Operand, apply, constant
 from ._dtypes import as_dtype
 from ._examples import Example, Sampler
@@ -34,13 +34,22 @@ def _any_array(draw: Sampler) -> Example:
     return [draw.array(draw.shape(), draw.dtype())], {}
 
 
-def _check_cast(source: DType, target: DType) -> None:
+def check_cast(source: DType, target: DType) -> None:
     if source.kind == "c" and target.kind not in "bc":
         raise TypeError(f"a cast from {source} to {target} drops the imaginary part; use `real`")
 
 
+def castable(x: Tensor, dtype: DType) -> Tensor:
+    """`x`, or its real part if `dtype=` asks for that. The standard forbids it in `astype` only."""
+    if x._spec.dtype.kind != "c" or dtype.kind in "bc":
+        return x
+    message = f"a cast from {x.dtype} to {dtype} drops the imaginary part; use `real`"
+    warn_user(message, np.exceptions.ComplexWarning)
+    return ops.real(x)
+
+
 def _astype_rule(x: Spec, *, dtype: DType) -> tuple[Shape, DType]:
-    _check_cast(x.dtype, dtype)
+    check_cast(x.dtype, dtype)
     return x.shape, dtype
 
 
@@ -139,7 +148,7 @@ def _convert(obj: Any, wanted: DType | None, copy: bool | None, shape: Any) -> T
             return apply(PACK, obj) if copy else obj
         if copy is False:
             raise _cannot_borrow(f"{obj.dtype} has to be converted to {wanted}")
-        return apply(ASTYPE, obj, dtype=wanted)
+        return apply(ASTYPE, castable(obj, wanted), dtype=wanted)
     if type(obj) is Length:
         dtype = np.dtype(type(obj.value)) if wanted is None else wanted
         return apply(ops._graph_ops.NUMBER, value=obj if obj.is_live else obj.fixed(), dtype=dtype)
@@ -153,7 +162,7 @@ def _convert(obj: Any, wanted: DType | None, copy: bool | None, shape: Any) -> T
         return _borrow(array, native if wanted is None else wanted)
     if wanted is None:
         return constant(array.astype(native, order="C"))
-    _check_cast(native, wanted)
+    check_cast(native, wanted)
     return constant(quiet().run(array.astype, wanted, order="C"))
 
 
@@ -190,6 +199,9 @@ def _as_numpy(obj: Any, borrow: bool = False) -> Array:
 def _from_python(obj: Any, dtype: DType | None) -> Tensor:
     others = _leaf_types(obj) - _NUMBERS if isinstance(obj, _NESTING) else ()
     if any(issubclass(kind, Tensor) for kind in others):
+        for item in obj:
+            if dtype is not None and isinstance(item, Tensor):
+                check_cast(item.dtype, dtype)
         return ops.stack([asarray(item, dtype=dtype) for item in obj])
     for kind in others:
         _refuse_masked(kind)
@@ -252,5 +264,6 @@ def astype(
     """`x` converted to `dtype`. With `copy=False` it is `x` itself, if that has the dtype."""
     x, dtype = asarray(x), as_dtype(dtype)
     if device is not None:
+        check_cast(x.dtype, dtype)
         return asarray(x, dtype=dtype, device=device, copy=copy or None)
     return apply(ASTYPE, x, dtype=dtype) if copy or dtype != x.dtype else x

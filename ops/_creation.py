@@ -12,7 +12,7 @@ from .._ambient import ambient
 from .._device import CPU
 from .._op import Kind
 from .._spec import Array, DType, Shape, Spec, spec_of
-from ._conversion import asarray
+from ._conversion import asarray, check_cast
 from ._declare import CHEAP, as_shape, broadcast_shape, declare, opaque
 from ._device import DeviceLike, apply_on, chosen_device
 from ._dispatch import Operand, constant
@@ -111,6 +111,8 @@ def full_like(
     """`full`, with the shape of `x` and by default its dtype."""
     x = asarray(x)
     device = _device_like(x, device)
+    if dtype is None and isinstance(fill_value, Tensor):
+        check_cast(fill_value.dtype, x.dtype)
     value = asarray(fill_value, dtype=x.dtype if dtype is None else dtype, device=device)
     if x._spec.known:
         return apply_on(device, FULL, value, shape=x._spec.shape)

@@ -85,10 +85,15 @@ def check_copy(op: Op, spec: Spec, target: Device) -> None:
     message = f"{op.name} runs on {target}, but its operand {placed(spec, CPU)} is on {spec.device}"
     if current != "warn":
         raise ValueError(f"{message}, and the placement policy is {current!r}; use `to_device`")
+    warn_user(f"{message}, so it is copied", RuntimeWarning)
+
+
+def warn_user(message: str, category: type[Warning]) -> None:
+    """Warn at the innermost line that is not eagerly's."""
     frame, level = sys._getframe(), 1
     while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
         frame, level = frame.f_back, level + 1
-    warnings.warn(f"{message}, so it is copied", RuntimeWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def check_operands(call: Call, kinds: Sequence[Any]) -> bool:

@@ -12,7 +12,7 @@ from .. import ops
 from .._op import Op
 from .._spec import DType, Shape, Spec
 from ._axes import Ints, one_axis, sorted_axes, with_length
-from ._conversion import asarray
+from ._conversion import asarray, castable
 from ._declare import composite, opaque, reduction
 from ._dispatch import Operand, apply
 from ._dtypes import as_dtype
@@ -46,17 +46,12 @@ _WIDENED: dict[str, DType] = {"b": np.dtype(int), "i": np.dtype(int), "u": np.dt
 
 def _reduce(op: Op, x: Tensor, axis: Ints | None, keepdims: bool, dtype: DType) -> Tensor:
     axes = sorted_axes(op.name, axis, x._spec.ndim)
-    return apply(op, x, axis=axes, keepdims=bool(keepdims), dtype=dtype)
+    return apply(op, castable(x, dtype), axis=axes, keepdims=bool(keepdims), dtype=dtype)
 
 
-def _total_dtype(name: str, given: DType, asked: DTypeLike | None) -> DType:
+def _total_dtype(given: DType, asked: DTypeLike | None) -> DType:
     """The dtype in which sums and products are formed: small integers widen unless told not to."""
-    if asked is None:
-        return _WIDENED.get(given.kind, given)
-    dtype = as_dtype(asked)
-    if given.kind == "c" and dtype.kind not in "cb":
-        raise TypeError(f"{name} of {given} cannot be formed in {dtype}")
-    return dtype
+    return _WIDENED.get(given.kind, given) if asked is None else as_dtype(asked)
 
 
 def sum(
@@ -69,7 +64,7 @@ def sum(
 ) -> Tensor:
     """The sum over `axis`, or over all axes. Booleans and small integers are summed in 64 bits."""
     x = asarray(x)
-    return _reduce(SUM, x, axis, keepdims, _total_dtype("sum", x._spec.dtype, dtype))
+    return _reduce(SUM, x, axis, keepdims, _total_dtype(x._spec.dtype, dtype))
 
 
 def prod(
@@ -82,7 +77,7 @@ def prod(
 ) -> Tensor:
     """The product over `axis`, or over all axes. Booleans and small integers widen to 64 bits."""
     x = asarray(x)
-    return _reduce(PROD, x, axis, keepdims, _total_dtype("prod", x._spec.dtype, dtype))
+    return _reduce(PROD, x, axis, keepdims, _total_dtype(x._spec.dtype, dtype))
 
 
 def max(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
@@ -198,7 +193,7 @@ def _running_example(draw: Sampler) -> Example:
     x = draw.array(draw.shape(min_dims=1), draw.dtype(), -1.5, 1.5)
     return [x], {
         "axis": draw.axis(x.shape),
-        "dtype": _total_dtype("sum", x.dtype, None),
+        "dtype": _total_dtype(x.dtype, None),
         "include_initial": draw.choice([False, True]),
     }
 
@@ -216,11 +211,12 @@ def _accumulate(
     if axis is None and x.ndim > 1:
         raise ValueError(f"{op.name} needs `axis` for an array with {x.ndim} axes")
     x = x if x.ndim else ops.expand_dims(x)
+    dtype = _total_dtype(x.dtype, dtype)
     return apply(
         op,
-        x,
+        castable(x, dtype),
         axis=0 if axis is None else one_axis(op.name, axis, x.ndim),
-        dtype=_total_dtype(op.name, x.dtype, dtype),
+        dtype=dtype,
         include_initial=bool(include_initial),
     )
 

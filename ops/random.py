@@ -180,7 +180,7 @@ def _parameter(
         if low <= value <= high:
             return float(value)
     elif isinstance(value, Tensor) or np.all(np.clip(value, low, high) == value):
-        return ops.asarray(value, dtype=dtype)
+        return ops.astype(value, dtype, copy=False)
     raise ValueError(f"{name} must be from {low} to {high}, not {value}")
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import operator
 
 import array_api_strict as strict
 import numpy as np
@@ -94,3 +95,30 @@ def test_a_tensor_leads_to_the_namespace():
     assert eg.ones(1).__array_namespace__(api_version=eg.__array_api_version__) is eg
     with pytest.raises(ValueError, match="1999"):
         eg.ones(1).__array_namespace__(api_version="1999.12")
+
+
+@pytest.mark.parametrize("name", ["asarray", "sum", "prod", "cumulative_sum", "linalg.trace"])
+def test_a_real_dtype_for_a_complex_tensor_warns_and_takes_the_real_part(name):
+    values, settings = np.array([[1 + 2j, 3j], [4, 5 - 1j]]), {"dtype": eg.int16}
+    if name == "cumulative_sum":
+        settings["axis"] = 0
+    function = operator.attrgetter(name)
+    with pytest.warns(np.exceptions.ComplexWarning, match="complex128 to int16") as caught:
+        result = function(eg)(eg.asarray(values), **settings)
+    assert [warning.filename for warning in caught] == [__file__]
+    expected = function(np)(values.real, **settings)
+    np.testing.assert_array_equal(result.numpy(), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda x, z: eg.astype(z, x.dtype, device="cpu:1"),
+        lambda x, z: eg.full_like(x, z),
+        lambda x, z: eg.random.normal(z),
+        lambda x, z: x.__setitem__(..., [z]),
+    ],
+)
+def test_no_other_cast_drops_an_imaginary_part(cast):
+    with pytest.raises(TypeError, match="imaginary"):
+        cast(eg.ones(1), eg.asarray(1j))
