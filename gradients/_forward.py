@@ -112,7 +112,9 @@ def _push_forward(
             for at, x in enumerate(operands)
         ]
         return [apply(op, *replaced, **attrs)]
-    return _transpose(derivative, operands, tangents, attrs, result)
+    found = _transpose(derivative, operands, tangents, attrs, result)
+    amend = derivative.amend_tangents
+    return found if amend is None else amend(found, *operands, result)
 
 
 def _zero(operand: Any) -> Any:

@@ -1,26 +1,34 @@
 """Rules for linear algebra. docs/gradient-rules.md gives the conventions at singular points."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from .. import ops
+from .._op import Op
 from .._spec import Array
 from ..ops import _factorizations as lapack
 from ..ops._declare import opaque
 from ..ops._dispatch import apply
-from ..ops._norms import largest
 from ..ops._products import conjugate
 from ..ops._tensor import Tensor
 from ..ops.linalg import PINV, _significant, eig, eigh, inv, solve, svd
 from ._primitives import Like
-from ._table import differentiable
+from ._spectra import (
+    column_sizes,
+    first_order_only,
+    is_null,
+    is_repeated,
+    pair_sizes,
+    quotient,
+    turning,
+)
+from ._table import differentiable, table
 
 Gradients: TypeAlias = Sequence[Tensor | None]
 """One for each of several results. None is zero."""
-
-_ROUNDING = 8  # in units of the last place of the largest eigenvalue or singular value
 
 
 def _adjoint(x: Tensor) -> Tensor:
@@ -46,15 +54,9 @@ def _diagonal_matrix(values: Tensor) -> Tensor:
     return ops.where(np.eye(values.shape[-1], dtype=bool), values[..., None], 0)
 
 
-def _reciprocal(gaps: Tensor, values: Tensor) -> Tensor:
-    """`1 / gaps`, but 0 for a gap that is no more than the rounding error of `values`."""
-    noise = largest(ops.abs(values), (-1,), True) * (_ROUNDING * float(np.finfo(gaps.dtype).eps))
-    lost = ops.abs(gaps) <= noise[..., None]
-    return ops.where(lost, 0, 1 / ops.where(lost, 1, gaps))
-
-
-def _inverse_gaps(values: Tensor) -> Tensor:
-    return _reciprocal(values[..., None, :] - values[..., None], values)
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The skew and the Hermitian part."""
+    return (x - _adjoint(x)) * 0.5, (x + _adjoint(x)) * 0.5
 
 
 def _solve_rule(g: Tensor, a: Tensor, b_like: Like, out: Tensor, needed: list[bool]) -> Gradients:
@@ -120,7 +122,8 @@ def _eigh_rule(g: Gradients, out: Sequence[Tensor]) -> Tensor:
     values, vectors = out
     scaled = vectors * _or_zeros(g[0], values)[..., None, :]
     if g[1] is not None:
-        scaled = scaled + vectors @ (_adjoint(vectors) @ g[1] * _inverse_gaps(values))
+        pull, stretch = _halves(_adjoint(vectors) @ g[1])
+        scaled = scaled + vectors @ turning(pull, stretch, column_sizes(g[1]), values, g[0])
     return _folded(scaled @ _adjoint(vectors))
 
 
@@ -129,8 +132,11 @@ def _eig_rule(g: Gradients, out: Sequence[Tensor]) -> Tensor:
     back = _adjoint(vectors)
     core = _diagonal_matrix(_or_zeros(g[0], values))
     if g[1] is not None:
-        stretch = ops.real(ops.sum(ops.conj(vectors) * g[1], axis=-2, keepdims=True))
-        core = core + back @ (g[1] - vectors * stretch) * ops.conj(_inverse_gaps(values))
+        lengthening = ops.real(ops.sum(ops.conj(vectors) * g[1], axis=-2, keepdims=True))
+        pull = back @ (g[1] - vectors * lengthening)
+        # These vectors are free to shear, so no limit can be told from how they would.
+        stretch = ops.zeros_like(pull)
+        core = core + turning(pull, stretch, column_sizes(g[1]), ops.conj(values), g[0])
     return solve(back, core @ back)
 
 
@@ -143,11 +149,33 @@ def _eigvals_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return _eig_rule((ops.take_along_axis(g, pairing), None), again)
 
 
+def _spectral(
+    op: Op, rule: Callable[..., Tensor], troubled: Callable[[Tensor], Tensor], at: int | None = None
+) -> None:
+    """Enter `rule(g, x, out)` for an op that gives values, or has them `at` a place among vectors.
+
+    There is no second derivative where a value is `troubled`.
+    """
+
+    def amend(tangents: Sequence[Tensor], x: Tensor, out: Any) -> list[Tensor]:
+        marks = troubled(out if at is None else out[at])
+        amended = [first_order_only(tangent, x, marks) for tangent in tangents]
+        if at is not None:  # such values, with these vectors, cannot follow every change of `x`
+            amended[at] = ops.where(marks, math.nan, amended[at])
+        return amended
+
+    def gradient(g: Any, x: Tensor, out: Any) -> Tensor:
+        return first_order_only(rule(g, x, out), x, troubled(out if at is None else out[at]))
+
+    differentiable(op, "x", x=gradient)
+    table[op].amend_tangents = amend
+
+
 differentiable(lapack.CHOLESKY, "x", x=_cholesky_rule)
-differentiable(lapack.EIGH, "x", x=_eigh_rule)
-differentiable(lapack.EIGVALSH, "x", x=lambda g, x: _eigh_rule((g, None), eigh(x)))
-differentiable(lapack.EIG, "x", x=_eig_rule)
-differentiable(lapack.EIGVALS, "x", x=_eigvals_rule)
+_spectral(lapack.EIGH, lambda g, x, out: _eigh_rule(g, out), is_repeated, 0)
+_spectral(lapack.EIGVALSH, lambda g, x, out: _eigh_rule((g, None), eigh(x)), is_repeated)
+_spectral(lapack.EIG, lambda g, x, out: _eig_rule(g, out), is_repeated, 0)
+_spectral(lapack.EIGVALS, _eigvals_rule, is_repeated)
 
 
 def _leading(basis: Tensor, g: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
@@ -181,16 +209,27 @@ def _svd_rule(g: Gradients, out: Sequence[Tensor]) -> Tensor:
     u, gu = _leading(out[0], g[0], side)
     v, gv = _leading(_adjoint(out[2]), None if g[2] is None else _adjoint(g[2]), side)
     left, right = _adjoint(u) @ gu, _adjoint(v) @ gv
+    sizes = column_sizes(gu) + column_sizes(gv)
     # Turning both bases alike is resisted by differences of values, and oppositely by their sums.
-    alike, opposite = ((each - _adjoint(each)) * 0.5 for each in (left + right, left - right))
-    core = alike * _inverse_gaps(s) + opposite * _reciprocal(row + s[..., None], s)
-    product = u @ (core + _diagonal_matrix(gs))
+    alike = turning(*_halves(left + right), sizes, s, g[1])
+    opposite, _ = quotient(_halves(left - right)[0], row + s[..., None], s, pair_sizes(sizes))
+    if g[1] is not None:  # through a zero the value may have a kink, or its vectors a jump
+        gs = ops.where((s == 0) & (g[1] != 0), math.nan, gs)
+    product = u @ (alike + opposite + _diagonal_matrix(gs))
     if u.shape[-2] > side:
-        product = product + (gu - u @ left) * _reciprocal(row, s)
+        product = product + quotient(gu - u @ left, row, s, sizes[..., None, :])[0]
     result = product @ _adjoint(v)
     if v.shape[-2] > side:
-        result = result + (u * _reciprocal(row, s)) @ _adjoint(gv - v @ right)
+        result = result + u @ _adjoint(quotient(gv - v @ right, row, s, sizes[..., None, :])[0])
     return result
+
+
+def _svdvals_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    return _svd_rule((None, g, None), svd(x, full_matrices=False))
+
+
+def _is_repeated_or_null(s: Tensor) -> Tensor:
+    return is_repeated(s) | is_null(s)
 
 
 def _pinv_rule(g: Tensor, x: Tensor, rtol: Sequence[Any], out: Tensor) -> Tensor:
@@ -211,8 +250,6 @@ def _pinv_rule(g: Tensor, x: Tensor, rtol: Sequence[Any], out: Tensor) -> Tensor
 
 
 differentiable(lapack.QR, "x", x=_qr_rule)
-differentiable(lapack.SVD, "x", x=_svd_rule)
-differentiable(
-    lapack.SVDVALS, "x", x=lambda g, x: _svd_rule((None, g, None), svd(x, full_matrices=False))
-)
+_spectral(lapack.SVD, lambda g, x, out: _svd_rule(g, out), _is_repeated_or_null, 1)
+_spectral(lapack.SVDVALS, _svdvals_rule, _is_repeated_or_null)
 differentiable(PINV, "x, *rtol", x=_pinv_rule)

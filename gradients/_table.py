@@ -89,6 +89,8 @@ class Derivative:
     only_saves_memory: bool = False  # it gives what the ops that it stands for would
     # From the attributes, for each of several results the operands that it depends on, as bits.
     reaches: Callable[..., Sequence[int]] | None = None
+    # `(tangents, *operands, out)` gives what forward mode uses instead of the transposed rules'.
+    amend_tangents: Callable[..., Sequence[Any]] | None = None
     plans: dict[int, Plan] = attrs.Factory(dict)
 
     @property
