@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._ambient import ambient, strict_errstate
-from .._call import Call, stand_in
+from .._call import HAND_OFF_NS, Call, stand_in
 from .._device import CPU
 from .._node import Node
 from .._op import Kind, Op
@@ -48,9 +48,11 @@ def combine_in_place(op: Op, target: Tensor, other: Any) -> bool:
         expire_views(base)
         if overwrite_now(queue, call, base, _combine, op.ufunc, path, value):
             return True
-    # The engine fuses an op on a whole tensor, and one on most of it with what makes its operand.
+    # The engine can keep an op on all or most of a tensor in its batch. That is worth a second
+    # buffer if the op is small, or fuses with what makes its operand.
     computed = type(value) is Node and not (value.call and value.call.op.kind is Kind.VIEW)
-    if not path or (computed and 2 * target._spec.size >= base._spec.size):
+    is_most = 2 * target._spec.size >= base._spec.size
+    if not path or (is_most and (computed or call.cost < HAND_OFF_NS)):
         return False
     if ambient.get().interceptors or strict_errstate():
         return False

@@ -1,6 +1,7 @@
 import operator
 import threading
 import weakref
+from itertools import product
 
 import numpy as np
 import pytest
@@ -106,16 +107,16 @@ LOOPS = [
     "x[i] += 1",
     "x[i] = x[i - 1]",
     "row = x[i]; row *= 2",
-    "x[1:] += 1",
-    "x.T[::-1] -= y",
-    "x[1:] *= y[1:]",
+    "x[:100] += 1",
     "kept = x[i, 0]; x[0, i] = kept",
 ]
+LARGE_LOOPS = ["x[1:] += 1", "x.T[::-1] -= y", "x[1:] *= y[1:]"]
 
 
 @pytest.mark.parametrize("how", ["sync", "idle", "gated"])
-@pytest.mark.parametrize("side", [300, 1000])
-@pytest.mark.parametrize("body", LOOPS)
+@pytest.mark.parametrize(
+    ("body", "side"), [*product(LOOPS, [300, 1000]), *product(LARGE_LOOPS, [500])]
+)
 def test_a_loop_of_writes_does_not_copy_the_array(body, side, how, gate):
     with eg.Executor(mode="sync" if how == "sync" else "async", in_flight_bytes=None):
         x = eg.asarray(np.ones((side, side)))
@@ -170,9 +171,9 @@ def test_a_queued_operator_that_is_computed_twice_counts_once(is_seen, gate, mon
     x = eg.asarray(np.zeros(4))
     seen = x.numpy() if is_seen else np.zeros(4)
     shut = gate()
-    x[1:] += 1
+    x[3:] += 1
     shut.open()
-    assert x.tolist() == [0, 1, 1, 1]
+    assert x.tolist() == [0, 0, 0, 1]
     assert not seen.any()
 
 
