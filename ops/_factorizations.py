@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.linalg import LinAlgError
+from numpy.linalg import LinAlgError, _umath_linalg
 
+from .._ambient import strict_errstate
 from .._op import Op
 from .._spec import Array, DType, Shape, Spec
 from ._declare import opaque
 from ._examples import Example, Sampler
 
 _NUMPY_WRAPPER_NS = 4000
+_KEEPS_GIL = 500  # NumPy does, unless a gufunc gives more elements than this
+_LONG_NS = 1e6  # to hold the GIL for
 
 
 def check_matrices(name: str, shape: Shape, square: bool = False) -> None:
@@ -54,10 +58,12 @@ def _factorization(
     square: bool = True,
     hermitian: bool = False,
     options: dict[str, Sequence[Any]] | None = None,
+    gufunc: str | None = None,
 ) -> Op:
     """An op on a stack of m by n matrices, which takes `work` nanoseconds for each m n min(m, n).
 
     `results(m, n, dtype, **attrs)` is its rule for one matrix. Examples draw from `options`.
+    `gufunc` names the one that `reference` calls, if large matrices can give small results.
     """
 
     def rule(x: Spec, **attrs: Any) -> Any:
@@ -78,7 +84,32 @@ def _factorization(
         attrs = {key: draw.choice(values) for key, values in (options or {}).items()}
         return [(x + x.mT.conj()) / 2 if hermitian else x], attrs
 
-    return opaque(name, reference, rule, cost=cost, example=example)
+    def shortcut(x: Spec, **attrs: Any) -> Callable[[Array], Any] | None:
+        loops = getattr(_umath_linalg, gufunc, None) if gufunc else None
+        if loops is None or cost(x) < _LONG_NS:
+            return None
+        declared = rule(x)
+        parts = declared if isinstance(declared, list) else [declared]
+        is_small = math.prod(parts[0][0]) <= _KEEPS_GIL
+        return partial(_without_gil, loops, reference, parts) if is_small else None
+
+    return opaque(name, reference, rule, cost=cost, example=example, shortcut=shortcut)
+
+
+def _without_gil(
+    gufunc: np.ufunc, reference: Callable[..., Any], parts: list[tuple[Shape, DType]], x: Array
+) -> Any:
+    """As NumPy does, work in double precision. Whatever might raise is left to `reference`."""
+    from ..cpu._gufuncs import call_released
+
+    stack = np.ascontiguousarray(x, np.result_type(x.dtype, float)).reshape(-1, *x.shape[-2:])
+    results = [np.empty(shape, np.result_type(dtype, float)) for shape, dtype in parts]
+    stacked = [each.reshape(len(stack), *each.shape[x.ndim - 2 :]) for each in results]
+    safe = strict_errstate() is None and np.isfinite(x).all()
+    if not (safe and call_released(gufunc, stack, stacked)) or np.isnan(results[-1]).any():
+        return reference(x)
+    narrowed = [each.astype(dtype) for each, (_, dtype) in zip(results, parts, strict=True)]
+    return narrowed if len(narrowed) > 1 else narrowed[0]
 
 
 def _eig(x: Array) -> list[Array]:
@@ -106,19 +137,25 @@ CHOLESKY = _factorization(
     "cholesky",
     np.linalg.cholesky,
     lambda m, n, dtype, upper: ((n, n), dtype),
-    0.02,
+    0.015,
     hermitian=True,
     options={"upper": (False, True)},
 )
-DET = _factorization("det", np.linalg.det, lambda m, n, dtype: ((), dtype), 0.03)
+DET = _factorization("det", np.linalg.det, lambda m, n, dtype: ((), dtype), 0.02, gufunc="det")
 SLOGDET = _factorization(
-    "slogdet", np.linalg.slogdet, lambda m, n, dtype: [((), dtype), ((), _real(dtype))], 0.03
+    "slogdet",
+    np.linalg.slogdet,
+    lambda m, n, dtype: [((), dtype), ((), _real(dtype))],
+    0.02,
+    gufunc="slogdet",
 )
-INV = _factorization("inv", np.linalg.inv, lambda m, n, dtype: ((n, n), dtype), 0.1)
+INV = _factorization("inv", np.linalg.inv, lambda m, n, dtype: ((n, n), dtype), 0.07)
 EIG = _factorization(
     "eig", _eig, lambda m, n, dtype: [((n,), _complex(dtype)), ((n, n), _complex(dtype))], 2.0
 )
-EIGVALS = _factorization("eigvals", _eigvals, lambda m, n, dtype: ((n,), _complex(dtype)), 1.0)
+EIGVALS = _factorization(
+    "eigvals", _eigvals, lambda m, n, dtype: ((n,), _complex(dtype)), 1.0, gufunc="eigvals"
+)
 EIGH = _factorization(
     "eigh",
     np.linalg.eigh,
@@ -127,7 +164,12 @@ EIGH = _factorization(
     hermitian=True,
 )
 EIGVALSH = _factorization(
-    "eigvalsh", np.linalg.eigvalsh, lambda m, n, dtype: ((n,), _real(dtype)), 0.2, hermitian=True
+    "eigvalsh",
+    np.linalg.eigvalsh,
+    lambda m, n, dtype: ((n,), _real(dtype)),
+    0.15,
+    hermitian=True,
+    gufunc="eigvalsh_lo",
 )
 QR = _factorization(
     "qr",
@@ -146,6 +188,7 @@ SVDVALS = _factorization(
     lambda m, n, dtype: ((min(m, n),), _real(dtype)),
     0.3,
     square=False,
+    gufunc="svd",
 )
 
 

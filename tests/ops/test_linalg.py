@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 
 import eagerly as eg
 from eagerly import linalg
+from eagerly.cpu import _gufuncs
+from eagerly.ops import _factorizations
 
 SQUARE = ["cholesky", "det", "eig", "eigh", "eigvals", "eigvalsh", "inv", "slogdet"]
 ANY = ["diagonal", "matrix_norm", "matrix_transpose", "pinv", "qr", "svd", "svdvals", "trace"]
@@ -142,3 +144,24 @@ def test_a_singular_matrix_fails_late(function, side):
 def test_mistakes_raise_at_the_call(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake(np.ones((2, 3)))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+@pytest.mark.parametrize("name", ["det", "slogdet", "svdvals", "eigvalsh", "eigvals"])
+def test_a_small_result_of_large_matrices_has_numpys_bits_without_the_gil(name, dtype, monkeypatch):
+    def spy(*arguments):
+        released.append(call_released(*arguments))
+        return released[-1]
+
+    eg.warm_up()
+    released, call_released = [], _gufuncs.call_released
+    monkeypatch.setattr(_gufuncs, "call_released", spy)
+    monkeypatch.setattr(_factorizations, "_LONG_NS", 0)
+    x = np.random.default_rng(0).standard_normal((2, 1, 9 if name == "svdvals" else 13, 13))
+    x = x.astype(dtype)
+    function = getattr(eg.linalg, name)
+    np.testing.assert_array_equal(function(eg.asarray(x).mT), getattr(np.linalg, name)(x.mT))
+    assert released == [True]
+    if name == "eigvals":
+        with pytest.raises(np.linalg.LinAlgError):
+            function(eg.asarray(x).mT * np.nan).numpy()
