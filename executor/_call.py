@@ -22,7 +22,17 @@ from ._op import MAPS, Attrs, Kind, Op, register
 from ._outlines import Outline
 from ._placement import device_for, local_spec, place, split_by_device
 from ._program import Body
-from ._spec import UNKNOWN, Array, Spec, placed, spec_following, spec_like, spec_of, spec_of_parts
+from ._spec import (
+    UNKNOWN,
+    Array,
+    Shape,
+    Spec,
+    placed,
+    spec_following,
+    spec_like,
+    spec_of,
+    spec_of_parts,
+)
 
 HAND_OFF_NS = 60_000
 """About what it costs to wake a thread and hear back. Cheaper ops run on the caller."""
@@ -261,12 +271,20 @@ def _conform(value: Any, spec: Spec, op: Op) -> Any:
     if array.dtype != spec.dtype:
         raise TypeError(f"{op.name} gave dtype {array.dtype}, but {spec.dtype} was declared")
     if array.shape != spec.shape:
-        lengths = zip(spec.shape, array.shape, strict=False)
-        if array.ndim != spec.ndim or any(want not in (UNKNOWN, got) for want, got in lengths):
+        if not _may_be(spec.shape, array.shape):
             raise ValueError(f"{op.name} gave shape {array.shape}, but {spec.shape} was declared")
+        if array.flags.carray:
+            return array
         spec = spec_of(array.shape, array.dtype)
     laid_out = array.flags.c_contiguous if spec.contiguous else spec_like(array) is spec
     return array if laid_out and array.flags.aligned else _cast(spec, array)
+
+
+def _may_be(declared: Shape, shape: Shape) -> bool:
+    if len(declared) != len(shape):
+        return False
+    pairs = zip(declared, shape, strict=True)
+    return declared == (UNKNOWN,) or all(want in (UNKNOWN, got) for want, got in pairs)
 
 
 PART = register(

@@ -1,5 +1,6 @@
 """Ops that copy elements into a new arrangement: joining, repeating, rolling and padding."""
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
@@ -53,6 +54,7 @@ CONCAT = opaque(
     lambda *arrays, axis: np.concatenate(arrays, axis),
     _concat_rule,
     outline=_concat_outline,
+    shortcut=lambda *_, axis: lambda *arrays: np.concatenate(arrays, axis),
     cost=CHEAP,
     example=_join_example,
 )
@@ -70,7 +72,7 @@ def concat(arrays: Sequence[Operand], /, *, axis: SupportsIndex | None = 0) -> T
     tensors = _tensors("concat", arrays)
     if axis is None:
         tensors, axis = list(map(flattened, tensors)), 0
-    return apply(CONCAT, *tensors, axis=one_axis("concat", axis, tensors[0].ndim))
+    return apply(CONCAT, *tensors, axis=one_axis("concat", axis, tensors[0]._spec.ndim))
 
 
 @composite("stack", reference=lambda *arrays, axis: np.stack(arrays, axis), example=_join_example)
@@ -167,7 +169,9 @@ def _repeat_rule(x: Spec, *counts: Spec, count: int | None, axis: int) -> tuple[
 
 
 def _repeat_cost(x: Spec, *counts: Spec, count: int | None, axis: int) -> float:
-    return np.inf if count is None else 2.0 * x.size * count  # only the counts know how much
+    if count is None:
+        return np.inf  # only the counts know how much
+    return count * (2.0 * math.prod(x.shape[: axis + 1]) + CHEAP * x.nbytes / 4)
 
 
 def _repeat_example(draw: Sampler) -> Example:

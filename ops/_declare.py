@@ -17,7 +17,8 @@ from ._tracing import trace
 # Nanoseconds for a float32 element.
 CHEAP = 0.25  # bound by memory, as addition is
 MODERATE = 2.0  # a vectorised function, as exp is
-DEAR = 8.0  # a scalar function
+LIGHT = 5.0  # a short scalar function, as hypot is
+DEAR = 10.0  # a scalar function, as tan is
 
 
 def declare(

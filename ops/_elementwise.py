@@ -8,6 +8,7 @@ import numpy as np
 from numpy._core.umath import clip as clip_ufunc  # type: ignore[attr-defined]
 
 from .._op import Kind, Op
+from .._outlines import Box, Boxes
 from .._spec import DType, Shape, Spec
 from ._aliasing import take_view
 from ._conversion import ASTYPE, asarray
@@ -15,6 +16,7 @@ from ._creation import zeros_like
 from ._declare import (
     CHEAP,
     DEAR,
+    LIGHT,
     MODERATE,
     broadcast_shape,
     composite,
@@ -105,14 +107,14 @@ def _may_be_negative_power(base: Spec, exponent: Spec) -> bool:
 
 
 ABS = elementwise("abs", np.absolute, CHEAP, exact=True)
-ACOS = elementwise("acos", np.arccos, MODERATE, domain=(-0.9, 0.9))
+ACOS = elementwise("acos", np.arccos, LIGHT, domain=(-0.9, 0.9))
 ACOSH = elementwise("acosh", np.arccosh, DEAR, domain=(1.1, 4))
 ADD = elementwise("add", np.add, CHEAP, exact=True)
-ASIN = elementwise("asin", np.arcsin, MODERATE, domain=(-0.9, 0.9))
-ASINH = elementwise("asinh", np.arcsinh, DEAR)
-ATAN = elementwise("atan", np.arctan, MODERATE)
-ATAN2 = elementwise("atan2", np.arctan2, DEAR)
-ATANH = elementwise("atanh", np.arctanh, DEAR, domain=(-0.9, 0.9))
+ASIN = elementwise("asin", np.arcsin, LIGHT, domain=(-0.9, 0.9))
+ASINH = elementwise("asinh", np.arcsinh, 2 * DEAR)
+ATAN = elementwise("atan", np.arctan, DEAR)
+ATAN2 = elementwise("atan2", np.arctan2, 3 * DEAR)
+ATANH = elementwise("atanh", np.arctanh, 2 * DEAR, domain=(-0.9, 0.9))
 BITWISE_AND = elementwise("bitwise_and", np.bitwise_and, CHEAP, exact=True)
 BITWISE_INVERT = elementwise("bitwise_invert", np.invert, CHEAP, exact=True)
 BITWISE_LEFT_SHIFT = elementwise(
@@ -127,23 +129,23 @@ CEIL = elementwise("ceil", np.ceil, CHEAP, exact=True)
 CONJ = elementwise("conj", np.conjugate, CHEAP, exact=True)
 COPYSIGN = elementwise("copysign", np.copysign, 4 * CHEAP, exact=True)
 COS = elementwise("cos", np.cos, MODERATE)
-COSH = elementwise("cosh", np.cosh, MODERATE)
+COSH = elementwise("cosh", np.cosh, DEAR)
 DIVIDE = elementwise("divide", np.divide, CHEAP, exact=True, domain=(0.5, 4))
 EQUAL = elementwise("equal", np.equal, CHEAP, exact=True)
 EXP = elementwise("exp", np.exp, MODERATE)
-EXPM1 = elementwise("expm1", np.expm1, MODERATE, kinds="f")
+EXPM1 = elementwise("expm1", np.expm1, DEAR, kinds="f")
 FLOOR = elementwise("floor", np.floor, CHEAP, exact=True)
 GREATER = elementwise("greater", np.greater, CHEAP, exact=True)
 GREATER_EQUAL = elementwise("greater_equal", np.greater_equal, CHEAP, exact=True)
-HYPOT = elementwise("hypot", np.hypot, DEAR)
+HYPOT = elementwise("hypot", np.hypot, LIGHT)
 ISFINITE = elementwise("isfinite", np.isfinite, CHEAP, exact=True)
 ISINF = elementwise("isinf", np.isinf, CHEAP, exact=True)
 ISNAN = elementwise("isnan", np.isnan, CHEAP, exact=True)
 LESS = elementwise("less", np.less, CHEAP, exact=True)
 LESS_EQUAL = elementwise("less_equal", np.less_equal, CHEAP, exact=True)
 LOG = elementwise("log", np.log, MODERATE, domain=(0.1, 4))
-LOG10 = elementwise("log10", np.log10, MODERATE, domain=(0.1, 4))
-LOG1P = elementwise("log1p", np.log1p, MODERATE, domain=(-0.9, 4))
+LOG10 = elementwise("log10", np.log10, LIGHT, domain=(0.1, 4))
+LOG1P = elementwise("log1p", np.log1p, DEAR, domain=(-0.9, 4))
 LOG2 = elementwise("log2", np.log2, MODERATE, domain=(0.1, 4))
 LOGADDEXP = elementwise("logaddexp", np.logaddexp, 2 * DEAR)
 LOGICAL_AND = elementwise("logical_and", np.logical_and, CHEAP, exact=True)
@@ -154,21 +156,21 @@ MAXIMUM = elementwise("maximum", np.maximum, CHEAP, exact=True)
 MINIMUM = elementwise("minimum", np.minimum, CHEAP, exact=True)
 MULTIPLY = elementwise("multiply", np.multiply, CHEAP, exact=True)
 NEGATIVE = elementwise("negative", np.negative, CHEAP, exact=True, kinds="iufc")
-NEXTAFTER = elementwise("nextafter", np.nextafter, DEAR, exact=True)
+NEXTAFTER = elementwise("nextafter", np.nextafter, LIGHT, exact=True)
 NOT_EQUAL = elementwise("not_equal", np.not_equal, CHEAP, exact=True)
 POSITIVE = elementwise("positive", np.positive, CHEAP, exact=True)
-POW = elementwise("pow", np.power, DEAR, domain=(0.5, 3), can_fail=_may_be_negative_power)
+POW = elementwise("pow", np.power, LIGHT, domain=(0.5, 3), can_fail=_may_be_negative_power)
 RECIPROCAL = elementwise("reciprocal", np.reciprocal, CHEAP, exact=True, domain=(0.5, 4))
 REMAINDER = elementwise("remainder", np.remainder, DEAR, exact=True, domain=(0.5, 9))
 ROUND = elementwise("round", np.rint, CHEAP, exact=True)
 SIGN = elementwise("sign", np.sign, CHEAP, exact=True)
 SIGNBIT = elementwise("signbit", np.signbit, CHEAP, exact=True)
 SIN = elementwise("sin", np.sin, MODERATE)
-SINH = elementwise("sinh", np.sinh, MODERATE)
+SINH = elementwise("sinh", np.sinh, 2 * DEAR)
 SQRT = elementwise("sqrt", np.sqrt, 2 * CHEAP, exact=True, domain=(0.1, 4))
 SQUARE = elementwise("square", np.square, CHEAP, exact=True)
 SUBTRACT = elementwise("subtract", np.subtract, CHEAP, exact=True, kinds="iufc")
-TAN = elementwise("tan", np.tan, MODERATE, domain=(-1.3, 1.3))
+TAN = elementwise("tan", np.tan, DEAR, domain=(-1.3, 1.3))
 TANH = elementwise("tanh", np.tanh, MODERATE)
 TRUNC = elementwise("trunc", np.trunc, CHEAP, exact=True)
 CLIP = elementwise("clip", clip_ufunc, 2 * CHEAP, kinds="iuf")
@@ -604,13 +606,23 @@ def expm1(x: Operand, /) -> Tensor:
     return apply(COMPLEX_EXPM1 if x.dtype.kind == "c" else EXPM1, x)
 
 
-def _part_rule(x: Spec) -> tuple[Shape, DType]:
-    return x.shape, np.finfo(x.dtype).dtype
+def _part(name: str, part: int) -> Op:
+    """A packed copy, since the kind VIEW keeps its operand's dtype."""
+
+    def outline(x: Spec) -> Boxes | None:
+        return Boxes([Box(0, (0,) * x.ndim, x.shape, part=part)]) if x.dtype.kind == "c" else None
+
+    return opaque(
+        name,
+        getattr(np, name),
+        lambda x: (x.shape, np.finfo(x.dtype).dtype),
+        outline=outline,
+        cost=CHEAP,
+        example=_complex_example,
+    )
 
 
-# Not of the kind VIEW, which keeps its operand's dtype.
-REAL = opaque("real", np.real, _part_rule, cost=CHEAP, example=_complex_example)
-IMAG = opaque("imag", np.imag, _part_rule, cost=CHEAP, example=_complex_example)
+REAL, IMAG = _part("real", 0), _part("imag", 1)
 
 
 def real(x: Operand, /) -> Tensor:

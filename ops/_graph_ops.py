@@ -1,5 +1,7 @@
 """The ops that let one graph serve many sizes. No public function applies them."""
 
+from functools import partial
+
 import numpy as np
 
 from .._spec import Array, DType, Shape
@@ -41,7 +43,7 @@ def _reshape_example(draw: Sampler) -> Example:
     return [x], {"shape": x.shape[::-1]}
 
 
-@composite("reshape_copy", reference=np.reshape, example=_reshape_example)
+@composite("reshape_copy", reference=partial(np.reshape, copy=True), example=_reshape_example)
 def RESHAPE_COPY(x: Tensor, *, shape: Shape) -> Tensor:
     """Stands in for a `reshape` that was a view in the layout that was traced."""
     return apply(RESHAPE, apply(PACK, x), shape=shape)

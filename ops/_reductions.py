@@ -1,8 +1,6 @@
 """Reductions, running totals, and the statistics made of them."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -198,11 +196,22 @@ def _running_example(draw: Sampler) -> Example:
     }
 
 
-_running: Callable[..., Op] = partial(
-    opaque, rule=_running_rule, cost=2.0, example=_running_example
-)
-CUMULATIVE_SUM = _running("cumulative_sum", np.cumulative_sum)
-CUMULATIVE_PROD = _running("cumulative_prod", np.cumulative_prod)
+def _running(name: str, ufunc: np.ufunc) -> Op:
+    def shortcut(x: Spec, *, axis: int, dtype: DType, include_initial: bool) -> Any:
+        return None if include_initial else lambda array: ufunc.accumulate(array, axis, dtype)
+
+    return opaque(
+        name,
+        getattr(np, name),
+        _running_rule,
+        cost=lambda x, **_: 4.0 * x.size,
+        shortcut=shortcut,
+        example=_running_example,
+    )
+
+
+CUMULATIVE_SUM = _running("cumulative_sum", np.add)
+CUMULATIVE_PROD = _running("cumulative_prod", np.multiply)
 
 
 def _accumulate(

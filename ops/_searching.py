@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -32,7 +33,7 @@ __all__ = [
 
 _INDEX = np.dtype(np.intp)
 _SCALARS = (bool, int, float, complex)
-_WORTH_SPLITTING = 2**19  # elements
+_FEW, _WORTH_SPLITTING = 1000, 2**19  # elements
 
 
 def _extreme(name: str, method: Any) -> Op:
@@ -47,7 +48,15 @@ def _extreme(name: str, method: Any) -> Op:
         axis = draw.choice([None, draw.axis(x.shape)])
         return [x], {"axis": axis, "keepdims": draw.choice([False, True])}
 
-    return opaque(name, method, rule, cost=0.5, example=example)
+    def cost(x: Spec, *, axis: int | None, keepdims: bool) -> float:
+        in_place = x.contiguous and axis in (None, x.ndim - 1)  # or else NumPy first copies `x`
+        lines = 1 if axis is None else x.size / x.shape[axis]
+        return 20 * lines + x.nbytes / 40 + (0 if in_place else x.size)
+
+    def shortcut(x: Spec, *, axis: int | None, keepdims: bool) -> Any:
+        return None if keepdims else lambda array: method(array, axis)
+
+    return opaque(name, method, rule, cost=cost, shortcut=shortcut, example=example)
 
 
 ARGMAX = _extreme("argmax", np.ndarray.argmax)
@@ -74,6 +83,13 @@ def _count_nonzero(x: Array, *, axis: Shape, keepdims: bool) -> Any:
     return np.count_nonzero(x, None if everything else axis, keepdims=keepdims)
 
 
+def _count_shortcut(x: Spec, *, axis: Shape, keepdims: bool) -> Any:
+    if len(axis) == x.ndim and not keepdims:
+        return lambda array: np.count_nonzero(array if x.dtype.kind in "biu" else array != 0)
+    total = partial(np.add.reduce, axis=axis, dtype=_INDEX, keepdims=keepdims)
+    return lambda array: total(array.astype(bool, copy=False))
+
+
 def _count_example(draw: Sampler) -> Example:
     x = draw.array(draw.shape(), draw.dtype())
     return [x], {"axis": draw.axes(x.shape), "keepdims": draw.choice([False, True])}
@@ -83,6 +99,7 @@ COUNT_NONZERO = opaque(
     "count_nonzero",
     _count_nonzero,
     lambda x, *, axis, keepdims: (reduced_shape(x.shape, axis, keepdims), _INDEX),
+    shortcut=_count_shortcut,
     example=_count_example,
 )
 
@@ -103,11 +120,22 @@ def _nonzero_rule(x: Spec) -> list[tuple[Shape, DType]]:
     return [((UNKNOWN,), _INDEX)] * x.ndim
 
 
+def _nonzero_by_division(x: Array) -> list[Array]:
+    """NumPy is many times faster on a vector of booleans than on anything else."""
+    indices = [x.astype(bool, copy=False).ravel().nonzero()[0]]
+    for length in x.shape[:0:-1]:
+        outer = indices[0] // length
+        indices[0] -= outer * length
+        indices.insert(0, outer)
+    return indices
+
+
 NONZERO = opaque(
     "nonzero",
     np.ndarray.nonzero,
     _nonzero_rule,
-    cost=lambda x: 4.0 * x.size,
+    shortcut=lambda x: _nonzero_by_division if x.size > _FEW else None,
+    cost=lambda x: 2.0 * x.size * x.ndim,
     example=lambda draw: ([draw.array(draw.shape(min_dims=1), draw.dtype())], {}),
 )
 

@@ -145,7 +145,7 @@ def _top_example(draw: Sampler) -> Example:
     return [x], {"k": k, "axis": axis, "largest": draw.choice([False, True])}
 
 
-TOP_K = opaque("top_k", _top_indices, _top_rule, cost=8.0, example=_top_example)
+TOP_K = opaque("top_k", _top_indices, _top_rule, cost=15.0, example=_top_example)
 """Gives the indices alone."""
 
 

@@ -16,6 +16,7 @@ from ._table import Grid, Instruction, Operand, Port, Stage, coalesce, immediate
 _MAX_BOXES = 16  # each is a stage to plan
 _COPY_BYTES = 2**16  # in a block
 _TILE_COLUMNS = 128  # so that a transposed operand is read in whole cache lines
+_CLASHING_COLUMNS = 16  # if those lines are whole pages apart, and so compete for one cache set
 _SHARE_BYTES = 2**19  # a box this large is worth sharing
 # A transform takes some lines at once in vector registers, and the rest singly. Blocks of a
 # multiple of the widest vector leave the same lines over as NumPy's one call does.
@@ -27,7 +28,8 @@ _MAX_LINE_BYTES = at.SCRATCH_BYTES // (2 * _LINES) - 64
 def covers_outline(call: Call) -> bool:
     outline, output = call.outline, call.output
     if isinstance(outline, Boxes):
-        alike = all(spec.dtype == output.dtype for spec in call.inputs)
+        whole = (call.inputs[box.operand] for box in outline.boxes if box.part is None)
+        alike = all(spec.dtype == output.dtype for spec in whole)
         fits = output.contiguous and output.dtype.itemsize <= 16
         return alike and fits and len(outline.boxes) <= _MAX_BOXES
     assert outline is not None
@@ -60,14 +62,15 @@ def _copy(call: Call, box: Box, source: int, target: int, sharing: int) -> Stage
         lengths, strides = [*lengths, 1], [[*each, size] for each in strides]
     *outer, rows, columns = [1] * (2 - len(lengths)) + lengths
     offsets = [sum(map(operator.mul, box.start, each)) for each in (read, written)]
-    offsets[0] *= box.in_place
+    offsets[0] = offsets[0] * box.in_place + size * (box.part or 0)
     operands = []
     for binding, offset, each in zip((source, target), offsets, strides, strict=True):
         *outer_strides, down, step = [0] * (2 - len(each)) + each
         port = Port(binding, offset, size, down, step, tuple(outer_strides))
         operands.append(Operand(port, step, down))
     transposed = 0 < abs(operands[0].row_step) < abs(operands[0].step)
-    across = min(columns, _TILE_COLUMNS if transposed else _COPY_BYTES // size)
+    tile = _TILE_COLUMNS if operands[0].step % 4096 else _CLASHING_COLUMNS
+    across = min(columns, tile if transposed else _COPY_BYTES // size)
     grid = Grid(tuple(outer), rows, columns, min(rows, _COPY_BYTES // size // across), across)
     copy = Instruction(at.COPY, at.EACH_ROW, operands, core=(size, 0, 0))
     return Stage(grid, [copy], sharing if grid.blocks * _COPY_BYTES >= _SHARE_BYTES else at.NOBODY)
