@@ -10,8 +10,8 @@ from .harness import OURS, Case, Settings, Target
 from .libraries import NUMPY, uniform
 
 NO_SLOWER = Target(["NumPy"], 1 / 1.1, allowance=5e-6)
+SPLIT, SPLIT_FROM = Target(["NumPy"], 1.4), 4_000_000
 
-_SPLIT_FROM = 4_000_000
 _SPLITTABLE: dict[str, Callable[[Any, Any, Any], Any]] = {
     "add": lambda xp, x, y: xp.add(x, y),
     "times a scalar": lambda xp, x, y: x * 2.5,
@@ -48,11 +48,11 @@ def any_one_op(settings: Settings) -> Iterator[Case]:
             OURS: lambda: function(eg, tensor_x, tensor_y).numpy(),
             "NumPy": lambda: function(NUMPY, x, y),
         }
-        return Case(name, contenders, [Target(["NumPy"], 1.4) if split else NO_SLOWER], rounds=5)
+        return Case(name, contenders, [SPLIT if split else NO_SLOWER], rounds=5)
 
-    for size in (16, 10_000) if settings.quick else (16, 10_000, 100_000, 1_000_000, _SPLIT_FROM):
+    for size in (16, 10_000) if settings.quick else (16, 10_000, 100_000, 1_000_000, SPLIT_FROM):
         side = math.isqrt(size)
         x, y = uniform(2, (side, side))
         for title, function in (_SPLITTABLE | _OTHERS).items():
-            split = title in _SPLITTABLE and size >= _SPLIT_FROM
+            split = title in _SPLITTABLE and size >= SPLIT_FROM
             yield case(f"{title}, {side}x{side}", function, x, y, split)
