@@ -29,7 +29,7 @@ from ._stages import MIN_HEIR_BYTES
 _CUT_FOR_WAITER_NS = 300_000
 _CUT_NS = 100e6
 _CUT_ELEMENTWISE_NS = 1e9
-_MAX_NODES = 1024  # bounds the size of a cached plan
+MAX_NODES = 1024  # bounds the size of a cached plan
 
 _call_of, _inputs_of = attrgetter("call"), attrgetter("inputs")
 
@@ -45,7 +45,7 @@ def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
     site, timed = head.call.site, not head.call.prompt
     barrier = queue.barriers[0][0] if queue.barriers else None
     awaited = head is until or bool(head.waiters)
-    for node in islice(nodes, _MAX_NODES - 1):
+    for node in islice(nodes, MAX_NODES - 1):
         call = node.call
         if call is None or not call.batchable or node.errstate or node.failure:
             break
@@ -194,7 +194,7 @@ def _compute_alone(node: Node, threads: int) -> tuple[Any, int]:
         forget_copies(node.inputs[0])
         return call.op.overwrite(*node.inputs, **call.attrs), 0
     spares = None
-    if call.batchable or call.body is not None:
+    if call.output.nbytes >= MIN_HEIR_BYTES and (call.batchable or call.body is not None):
         holders = count_references(node.inputs)
         if 0 in holders:
             unseen = {~at for at, held in enumerate(holders) if not held}

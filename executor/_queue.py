@@ -6,6 +6,7 @@ orders its steps such that stopping early leaves nothing that the next call does
 
 import math
 import os
+import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ active: dict["Queue", None] = {}
 
 living: set[weakref.ref["Queue"]] = set()
 """Every queue. A WeakSet would run Python code as each dies, and so could swallow a Ctrl-C."""
+
+_BURST = 16
 
 ALL_SYNCHRONOUS = os.environ.get("EAGERLY_SYNC", "") not in ("", "0")
 
@@ -86,6 +89,7 @@ class Queue:
     closed: bool = False
     nodes: deque[Node] = attrs.Factory(deque)  # queued or running
     nbytes: int = 0
+    last_burst: float = -math.inf  # when it last grew to a multiple of `_BURST` nodes
     reserved: int = 0
     line: deque[Ticket] = attrs.Factory(deque)
     marks: deque[Event] = attrs.Factory(deque)  # each fires when the nodes up to its seq are gone
@@ -126,8 +130,11 @@ class Queue:
         for source in node.inputs:
             if type(source) is Node:
                 source.has_dependents = True
-        self.idle = False
-        active[self] = None
+        if not self.nodes:
+            self.idle = False
+            active[self] = None
+        elif not len(self.nodes) % _BURST:
+            self.last_burst = time.perf_counter()
         self.nbytes += node.nbytes
         self.nodes.append(node)
         if variable is not None:

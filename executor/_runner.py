@@ -5,6 +5,7 @@ they have settled, so when Ctrl-C stops a client, a worker carries on from where
 """
 
 import math
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from types import MethodType
@@ -22,6 +23,8 @@ from ._workers import workers
 
 PATIENCE_NS = 250e6
 """How much work a waiting client takes on. Ctrl-C has to wait for the batch in hand."""
+
+_BURST_SECONDS = 0.001
 
 lingering: dict[Queue, None] = {}
 """Queues that wait a moment for more nodes, so as to run them as one batch."""
@@ -46,15 +49,26 @@ def linger(queue: Queue) -> None:
         kick(queue)
 
 
-def kick_lingering(besides: Queue | None = None) -> bool:
-    """Start all work that lingers, and say whether there is any work. Needs LOCK."""
+def kick_lingering(besides: Queue | None = None) -> None:
+    """Start all work that lingers. Needs LOCK."""
     for queue in tuple(lingering):
         if queue is not besides:
+            kick(queue)
+
+
+def _tick() -> bool:
+    """Start the work that lingers, unless more is pouring in. Says whether there is any work.
+
+    Cutting a burst wherever the tick falls would make a new program, and so a new plan, each time.
+    """
+    for queue in tuple(lingering):
+        pouring = time.perf_counter() - queue.last_burst < _BURST_SECONDS
+        if not (pouring and len(queue.nodes) < _batches.MAX_NODES):
             kick(queue)
     return bool(active)
 
 
-scheduler = Scheduler(on_tick=kick_lingering, on_idle=cpu.release_memory)
+scheduler = Scheduler(on_tick=_tick, on_idle=cpu.release_memory)
 
 
 def _work(queue: Queue) -> None:

@@ -12,6 +12,8 @@ from ._status import ClosedError, QueueFullError
 from ._waiting import block, run_for_caller, suspend
 from ._workers import workers
 
+_acquire, _release = LOCK.acquire, LOCK.release
+
 
 def submit(node: Node) -> None:
     """Queue `node`, blocking while there is no room. On a synchronous executor, run it too."""
@@ -20,12 +22,18 @@ def submit(node: Node) -> None:
         if queue.synchronous:
             _run_at_call(node)
             return
-        with LOCK:
+        try:  # `with LOCK` takes twice as long
+            _acquire()
             unusual = queue.closed or queue.line or queue.accounts or queue.reserved
             if not unusual and queue.fits(node, 0):
                 queue.append(node, now())
                 if queue.runner is not None or not _start(node):
                     return
+        finally:
+            try:  # noqa: SIM105
+                _release()
+            except RuntimeError:
+                pass  # Ctrl-C stopped the wait for it
         if not node.seq:
             _admit(node)
             with LOCK:

@@ -1,7 +1,7 @@
 """Carrying out plans. Importing this loads Numba, so only the loader does."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from ._table import Grid, Instruction, Operand, Port, Stage, Table
 _EXTRA_NS, _MAX_EXTRAS = 5000, 12
 
 
+@lru_cache(maxsize=256)
 def _body_of(call: Call) -> Body:
     slots = tuple(~index for index in range(len(call.inputs)))
     return Body(Program(call.inputs, ((call, slots),), (0,)), (), several=False)
