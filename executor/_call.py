@@ -34,8 +34,10 @@ from ._spec import (
     spec_of_parts,
 )
 
-HAND_OFF_NS = 60_000
+HAND_OFF_NS = 110_000
 """About what it costs to wake a thread and hear back. Cheaper ops run on the caller."""
+
+_FUSING_NS = 60_000  # an elementwise op is queued sooner, since it may then be fused
 
 PYTHON_CALL_NS = 500
 _MAY_THREAD_BYTES = 2**14  # BLAS and LAPACK keep smaller operands to one thread
@@ -116,7 +118,7 @@ def bind(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...]
     may_use_blas = (opaque or op.kind is Kind.PRODUCT) and not op.user_code
     if may_use_blas and sum(spec.nbytes for spec in (*inputs, output)) >= _MAY_THREAD_BYTES:
         run = guarded(run)
-    inline = cost < HAND_OFF_NS and not op.user_code
+    inline = cost < (_FUSING_NS if op.kind in MAPS else HAND_OFF_NS) and not op.user_code
     if op.overwrite is not None and output.nbytes / 16 > HAND_OFF_NS:
         inline = False  # it may have to copy its operand
     cost += PYTHON_CALL_NS

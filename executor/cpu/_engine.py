@@ -20,7 +20,7 @@ from ._planning import Plan, make_plan, plan
 from ._table import Grid, Instruction, Operand, Port, Stage, Table
 
 # What each further result, and each return to Python between tables, adds to a hand-off.
-_EXTRA_NS, _MAX_EXTRAS = 5000, 12
+_EXTRA_NS, _MAX_EXTRAS = 5000, 8
 
 
 @lru_cache(maxsize=256)
