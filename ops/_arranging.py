@@ -349,9 +349,9 @@ def DIFF(x: Tensor, *, n: int, axis: int) -> Tensor:
 def diff(
     x: Operand,
     /,
+    n: SupportsIndex = 1,
     *,
     axis: SupportsIndex = -1,
-    n: SupportsIndex = 1,
     prepend: Operand | None = None,
     append: Operand | None = None,
 ) -> Tensor:

@@ -2,11 +2,12 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy._core.umath import clip as clip_ufunc  # type: ignore[attr-defined]
 
+from .. import ops
 from .._op import Kind, Op
 from .._outlines import Box, Boxes
 from .._spec import DType, Shape, Spec
@@ -692,6 +693,12 @@ WHERE = declare(
 )
 
 
-def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1` where `condition` is true, and `x2` elsewhere."""
+@overload
+def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor: ...
+@overload
+def where(condition: Operand, /) -> tuple[Tensor, ...]: ...
+def where(condition: Operand, x1: Any = None, x2: Any = None, /) -> Tensor | tuple[Tensor, ...]:
+    """`x1` where `condition` is true, and `x2` elsewhere. With neither, `nonzero(condition)`."""
+    if x1 is None and x2 is None:
+        return ops.nonzero(condition)
     return apply(WHERE, condition, x1, x2)

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from .. import ops
+from ._elementwise import as_operand
 from ._tensor import Tensor
 
 # Where ours takes an argument at all, it has NumPy's position or name, meaning and default.
 _SAME = {
     "numpy": """
-        astype broadcast_arrays broadcast_to can_cast count_nonzero diff empty_like expand_dims
+        astype broadcast_arrays broadcast_to can_cast count_nonzero empty_like expand_dims
         full_like imag matrix_transpose moveaxis nonzero ones_like real result_type
         tile unique_all unique_counts unique_inverse unique_values unstack zeros_like
         cumulative_prod cumulative_sum meshgrid
@@ -49,6 +50,11 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     return Tensor.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
+def _diff(a: Any, n: Any = 1, axis: Any = -1, **ends: Any) -> Any:
+    """For no difference at all NumPy leaves out the ends, and the standard does not."""
+    return ops.diff(a, n, axis=axis, **ends) if n else ops.asarray(a)
+
+
 def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     return ops.einsum(subscripts, *operands) if isinstance(subscripts, str) else NotImplemented
 
@@ -69,7 +75,10 @@ def _unique(array: Tensor) -> Any:
 
 
 def _where(condition: Any, *branches: Any) -> Any:
-    return ops.where(condition, *branches) if branches else ops.nonzero(condition)
+    """To NumPy, None is a branch like any other."""
+    return (
+        NotImplemented if len(branches) == 1 else ops.where(condition, *map(as_operand, branches))
+    )
 
 
 def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
@@ -98,6 +107,7 @@ _ADAPTED: dict[str, Callable[..., Any]] = {
     "clip": _clip,
     "concatenate": lambda arrays, axis=0: ops.concat(arrays, axis=axis),
     "copy": lambda a: ops.astype(a, a.dtype),
+    "diff": _diff,
     "einsum": _einsum,
     "flip": lambda m, axis=None: ops.flip(m, axis=axis),
     "fliplr": lambda m: ops.flip(m, axis=1),

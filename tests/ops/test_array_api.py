@@ -122,3 +122,11 @@ def test_a_real_dtype_for_a_complex_tensor_warns_and_takes_the_real_part(name):
 def test_no_other_cast_drops_an_imaginary_part(cast):
     with pytest.raises(TypeError, match="imaginary"):
         cast(eg.ones(1), eg.asarray(1j))
+
+
+def test_numpys_diff_and_where_keep_their_own_meanings():
+    x = eg.asarray([0, 1, 4])
+    assert np.diff(x, 2, 0).numpy().tolist() == [2]
+    assert np.diff(x, n=0, prepend=7).numpy().tolist() == [0, 1, 4]
+    assert eg.diff(x, n=0, prepend=7).tolist() == [7, 0, 1, 4]
+    assert np.where(x > 0, None, None).tolist() == [None] * 3

@@ -29,7 +29,14 @@ def scipy_checks():
 
 
 def sklearn_checks():
-    from sklearn import datasets, decomposition, discriminant_analysis, linear_model, preprocessing
+    from sklearn import (
+        datasets,
+        decomposition,
+        discriminant_analysis,
+        linear_model,
+        metrics,
+        preprocessing,
+    )
 
     x, y = datasets.load_digits(return_X_y=True)
     scaler, ridge = preprocessing.StandardScaler(), linear_model.Ridge(solver="svd")
@@ -40,6 +47,8 @@ def sklearn_checks():
         "PCA": (lambda x: pca.fit(x).transform(x), x),
         "Ridge": (lambda x, y: ridge.fit(x, y).predict(x), x, y),
         "LinearDiscriminantAnalysis": (lambda x, y: lda.fit(x, y).predict_proba(x), x, y),
+        # It calls `where` and `diff` in NumPy's forms, which the standard lacks.
+        "roc_curve": (lambda y, score: metrics.roc_curve(y, score)[1], y % 2, x[:, 20]),
     }
 
 
@@ -67,7 +76,9 @@ def test_scipy_gives_tensors_that_match_its_numpy_results(outcome, name):
     assert name in outcome.stdout.split(), outcome.stderr
 
 
-@pytest.mark.parametrize("name", ["StandardScaler", "PCA", "Ridge", "LinearDiscriminantAnalysis"])
+@pytest.mark.parametrize(
+    "name", ["StandardScaler", "PCA", "Ridge", "LinearDiscriminantAnalysis", "roc_curve"]
+)
 def test_scikit_learn_gives_tensors_that_match_its_numpy_results(outcome, name):
     assert name in outcome.stdout.split(), outcome.stderr
 
