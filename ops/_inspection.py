@@ -25,7 +25,8 @@ class NamespaceInfo:
 
     def capabilities(self) -> dict[str, Any]:
         """Which of the standard's optional features there are."""
-        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
+        # A tensor may have 64 axes, but NumPy works out broadcast shapes for only 32.
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 32}
 
     def default_device(self) -> Device:
         """Where a new tensor goes unless `device` says otherwise."""

@@ -84,7 +84,7 @@ def test_questions_about_dtypes_agree(name):
 
 def test_inspection_agrees():
     ours, theirs = eg.__array_namespace_info__(), strict.__array_namespace_info__()
-    assert ours.capabilities() == theirs.capabilities()
+    assert ours.capabilities() == theirs.capabilities() | {"max dimensions": 32}
     assert ours.default_dtypes().keys() == theirs.default_dtypes().keys()
     for kind in (None, ("bool", "complex floating"), *KINDS):
         assert ours.dtypes(kind=kind).keys() == theirs.dtypes(kind=kind).keys()
@@ -122,6 +122,15 @@ def test_a_real_dtype_for_a_complex_tensor_warns_and_takes_the_real_part(name):
 def test_no_other_cast_drops_an_imaginary_part(cast):
     with pytest.raises(TypeError, match="imaginary"):
         cast(eg.ones(1), eg.asarray(1j))
+
+
+def test_ops_take_as_many_axes_as_inspection_promises():
+    ndim = eg.__array_namespace_info__().capabilities()["max dimensions"]
+    x = np.arange(4.0).reshape((1,) * (ndim - 2) + (2, 2))
+    results = [
+        xp.sum(xp.where(y > 1, y @ y, y + 1), axis=0) for xp, y in [(np, x), (eg, eg.asarray(x))]
+    ]
+    np.testing.assert_array_equal(results[1].numpy(), results[0], strict=True)
 
 
 def test_numpys_diff_and_where_keep_their_own_meanings():
