@@ -1,6 +1,7 @@
 # mypy: disable-error-code="misc"
 """How Python, NumPy and DLPack consumers read a tensor. Whatever needs the value waits for it."""
 
+import math
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -61,6 +62,12 @@ class Protocols:
 
     def __trunc__(self: "Tensor") -> int:
         return int(self)
+
+    def __floor__(self: "Tensor") -> int:
+        return math.floor(_number(self))  # type: ignore[no-any-return]
+
+    def __ceil__(self: "Tensor") -> int:
+        return math.ceil(_number(self))  # type: ignore[no-any-return]
 
     def __len__(self: "Tensor") -> int:
         if not self.ndim:

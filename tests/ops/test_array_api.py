@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import operator
 
 import array_api_strict as strict
@@ -131,6 +132,12 @@ def test_ops_take_as_many_axes_as_inspection_promises():
         xp.sum(xp.where(y > 1, y @ y, y + 1), axis=0) for xp, y in [(np, x), (eg, eg.asarray(x))]
     ]
     np.testing.assert_array_equal(results[1].numpy(), results[0], strict=True)
+
+
+def test_floor_and_ceil_of_a_large_integer_are_exact():
+    x = eg.asarray([2**62 + 1])
+    assert math.floor(x[0]) == math.ceil(x[0]) == 2**62 + 1
+    assert (math.floor(eg.asarray(-1.5)), math.ceil(eg.asarray(-1.5))) == (-2, -1)
 
 
 def test_numpys_diff_and_where_keep_their_own_meanings():
