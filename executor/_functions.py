@@ -157,7 +157,7 @@ class Job:
     def _call(self, node: Node, queue: Queue | None) -> Any:
         inside = _new(Ambient)  # its __init__ would add a twentieth to a whole submit
         inside.queue, inside.interceptors, inside.node = queue, (), node
-        inside.work = inside.outer = None
+        inside.work = inside.outer = inside.block = inside.below = None
         ambient.set(inside)
         args, kwargs, values = self.args, self.kwargs, node.inputs
         if values:
