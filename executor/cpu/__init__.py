@@ -74,10 +74,9 @@ def run(
 def run_call(
     call: "Call", inputs: Sequence[Any], threads: int, spares: Spares | None = None
 ) -> tuple[Any, int]:
-    """`run`, for one call. Alone, only a composite or a call worth splitting needs the engine."""
-    if (call.body is not None or (call.batchable and call.cost > _ALONE_NS)) and (
-        engine := _ready()
-    ):
+    """`run`, for one call. Alone, it needs the engine only to fuse its steps or to split it."""
+    many_steps = call.body is not None or call.op.formula is not None
+    if (many_steps or (call.batchable and call.cost > _ALONE_NS)) and (engine := _ready()):
         return engine.run_call(call, inputs, threads, spares)
     return call.run(*inputs), 0
 
