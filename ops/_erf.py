@@ -10,7 +10,7 @@ import numpy as np
 from .. import ops
 from .._op import Kind, Op
 from .._spec import Array, DType, Shape, Spec
-from ._declare import DEAR, declare
+from ._declare import DEAR, MODERATE, declare
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
 from ._tensor import Tensor
@@ -49,8 +49,8 @@ def _single_precision(name: str, formula: Callable[[Any], Any]) -> Op:
     def example(draw: Sampler) -> Example:
         return [draw.array(draw.shape(), _FLOAT32, -5, 5)], {}
 
-    # The cost is NumPy's, which makes many passes: long arrays are best left to the engine.
-    return declare(name, Kind.ELEMENTWISE, rule=rule, formula=formula, cost=DEAR, example=example)
+    cost = MODERATE  # on the engine; NumPy makes many passes
+    return declare(name, Kind.ELEMENTWISE, rule=rule, formula=formula, cost=cost, example=example)
 
 
 class _SciPyErf:

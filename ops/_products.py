@@ -37,6 +37,8 @@ def _matmul_rule(left: Spec, right: Spec) -> tuple[Shape, DType]:
 def _matmul_cost(left: Spec, right: Spec) -> float:
     shape, dtype = _matmul_rule(left, right)
     per_product = 0.006 * dtype.itemsize if dtype.char in "fdFD" else 1.0  # BLAS, or a plain loop
+    if min(left.ndim, right.ndim) == 1 and dtype.char in "fdFD":
+        return (left.nbytes + right.nbytes) / 80  # the arithmetic hides behind the reading
     return math.prod(shape) * left.shape[-1] * per_product + (left.nbytes + right.nbytes) / 32
 
 
