@@ -45,7 +45,8 @@ _MAY_THREAD_BYTES = 2**14  # BLAS and LAPACK keep smaller operands to one thread
 shortcuts: dict[Op, Callable[..., Callable[..., Any] | None]] = {}
 """`(*specs, **attrs)` gives None, or a function of NumPy arrays that beats the op's reference.
 
-It makes its choices once for a signature. Its results have the reference's bits.
+It makes its choices once for a signature. Its results have the reference's bits, or for a
+composite, its decomposition's.
 """
 
 
@@ -134,6 +135,8 @@ def _bind_body(op: Op, inputs: tuple[Spec, ...], attributes: Attrs, body: Body) 
     if any(each.away for each in calls):
         call.run = call.quick = split_by_device(body)
         call.away, call.batchable = True, False
+    elif inline and op in shortcuts and (shortcut := shortcuts[op](*inputs, **attributes)):
+        call.run = call.quick = _conforming(shortcut, body.output, op)
     return call
 
 
@@ -230,6 +233,10 @@ def _plain_form(
         compute = partial(function, **attributes) if attributes else function
     if op.kind is Kind.VIEW or op is PART:
         return compute
+    return _conforming(compute, output, op)
+
+
+def _conforming(compute: Callable[..., Any], output: Spec, op: Op) -> Callable[..., Any]:
     return lambda *arrays: _conform(compute(*arrays), output, op)
 
 

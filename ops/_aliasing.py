@@ -32,7 +32,7 @@ Step: TypeAlias = tuple[str, tuple[tuple[str, Any], ...]]
 STALE = object()
 """The source of a view whose base has been written to."""
 
-_ambient_now = ambient.get
+_new, _ambient_now = object.__new__, ambient.get
 
 
 @attrs.define(eq=False)
@@ -79,7 +79,8 @@ def take_view(op: Op, x: Tensor, /, *, read_only: bool = False, **settings: Any)
     queue = current.queue or defaults.queue
     unobserved = not (current.interceptors or _probes.logs)
     if call is not None and call.inline and type(source) is ndarray and queue.idle and unobserved:
-        result = Tensor(call.run(source), call.output)  # it cannot fail, which saves 1.5 us
+        result = _new(Tensor)  # it cannot fail, so it can do without dispatch, which saves 1.5 us
+        result._source, result._spec, result._history = call.run(source), call.output, None
         queue.inline += 1
     else:
         result = apply(op, x, **settings)
@@ -115,8 +116,8 @@ def _enlist(view: Tensor, base: Tensor) -> None:
     views = base._aliases
     if type(views) is not Views:
         views = base._aliases = Views()
-    if len(views.references) >= views.prune_at:
-        views.references = [reference for reference in views.references if reference() is not None]
+    elif len(views.references) >= views.prune_at:
+        views.references = [each for each in views.references if each() is not None]
         views.prune_at = 16 + 2 * len(views.references)
     views.references.append(weakref.ref(view))
 

@@ -75,7 +75,19 @@ def concat(arrays: Sequence[Operand], /, *, axis: SupportsIndex | None = 0) -> T
     return apply(CONCAT, *tensors, axis=one_axis("concat", axis, tensors[0]._spec.ndim))
 
 
-@composite("stack", reference=lambda *arrays, axis: np.stack(arrays, axis), example=_join_example)
+def _stack_shortcut(first: Spec, *others: Spec, axis: int) -> Any:
+    if axis == first.ndim:
+        return None
+    shape = (*first.shape[:axis], 1 + len(others), *first.shape[axis:])
+    return lambda *arrays: np.concatenate(arrays, axis).reshape(shape)
+
+
+@composite(
+    "stack",
+    reference=lambda *arrays, axis: np.stack(arrays, axis),
+    shortcut=_stack_shortcut,
+    example=_join_example,
+)
 def STACK(*arrays: Tensor, axis: int) -> Tensor:
     for x in arrays:
         if x.shape != arrays[0].shape:

@@ -3,18 +3,33 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, SupportsIndex
 
 import numpy as np
 
-from .._call import stand_in
+from .. import _probes
+from .._call import Call, stand_in
+from .._device import CPU
 from .._outlines import Box, Boxes, framed
-from .._spec import UNKNOWN, Array, DType, Shape, Spec, spec_following
-from ._aliasing import Step, View, detached, follow, locate, retrace, take_pick, take_view, update
+from .._spec import UNKNOWN, Array, DType, Shape, Spec, spec_following, spec_of
+from ._aliasing import (
+    Step,
+    View,
+    detached,
+    follow,
+    free_queue,
+    locate,
+    overwrite_now,
+    retrace,
+    take_pick,
+    take_view,
+    update,
+)
 from ._axes import one_axis, with_length
 from ._conversion import asarray
 from ._declare import CHEAP, composite, opaque
-from ._dispatch import Operand, apply
+from ._dispatch import Operand, apply, prepare
 from ._examples import Example, Sampler
 from ._keys import (
     ARRAY,
@@ -93,10 +108,17 @@ def _names_element(x: Tensor, items: tuple[Any, ...]) -> bool:
     return True
 
 
+def _is_at_hand(x: Tensor) -> bool:
+    return type(x._source) is np.ndarray and x._spec.known and x._spec.device is CPU
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. As in NumPy it is a view, unless the key has arrays or names a single element."""
     items = key if isinstance(key, tuple) else (key,)
     if (not items or type(items[-1]) is int) and _names_element(x, items):
+        if _is_at_hand(x) and (queue := free_queue()) and not _probes.logs:
+            queue.inline += 1  # a third of the time that dispatch takes
+            return Tensor(np.array(x._source[items]), spec_of((), x._spec.dtype))
         return apply(TAKE, x, *items, key=(ARRAY,) * len(items))
     key, indices = _parse(items)
     if not indices:
@@ -118,7 +140,28 @@ def _picks_view(x: Tensor, items: tuple[Any, ...], key: Key) -> bool:
 
 def setitem(x: Tensor, key: Any, value: Operand) -> None:
     """`x[key] = value`."""
-    _write(x, *_parse(key if isinstance(key, tuple) else (key,)), value)
+    items = key if isinstance(key, tuple) else (key,)
+    if not _write_element_now(x, items, value):
+        _write(x, *_parse(items), value)
+
+
+def _write_element_now(x: Tensor, items: tuple[Any, ...], value: Any) -> bool:
+    """The commonest write in loops, in a third of the time that `_write` takes."""
+    if type(x) is not Tensor or x._aliases is not None or not _is_at_hand(x):
+        return False
+    if type(value) is Tensor and value._spec is spec_of((), x._spec.dtype) and _is_at_hand(value):
+        value = value._source
+    elif type(value) not in _SCALARS:
+        return False
+    if not _names_element(x, items) or (queue := free_queue()) is None:
+        return False
+    return overwrite_now(queue, _element_write(x._spec), x, operator.setitem, items, value)
+
+
+@lru_cache(maxsize=1024)
+def _element_write(x: Spec) -> Call:
+    operands = Tensor(None, x), False, *[0] * x.ndim
+    return prepare(ASSIGN, operands, {"path": (), "key": (ARRAY,) * x.ndim})[0]
 
 
 def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:

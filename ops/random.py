@@ -9,6 +9,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,8 +17,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from .. import ops
+from .._ambient import ambient
+from .._device import CPU
 from .._op import Op
-from .._spec import Array, DType, Shape, Spec
+from .._spec import Array, DType, Shape, Spec, spec_of
 from ._axes import int_tuple
 from ._declare import opaque
 from ._device import beside
@@ -47,6 +50,7 @@ Seed: TypeAlias = int | Sequence[int] | None
 Size: TypeAlias = int | Sequence[int] | None
 
 KEY_DTYPE = np.dtype(np.uint64)
+_KEY = spec_of((4,), KEY_DTYPE)
 _INT64 = np.dtype(np.int64)
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
@@ -82,14 +86,21 @@ def _stream(key: Array) -> "np.random.Generator":
 
 def _distribution(
     name: str,
-    sample: Callable[..., Any],
+    sampler: Callable[..., Callable[..., Any]],
     cost: float,
     example: Callable[[Sampler], Example],
 ) -> Op:
-    """An op of a key and further operands. The attributes `shape` and `dtype` are its result's."""
+    """An op of a key and further operands. The attributes `shape` and `dtype` are its result's.
 
-    def reference(key: Array, *operands: Array, **attrs: Any) -> Any:
-        return sample(_stream(key), *operands, **attrs)
+    `sampler(**attrs)` gives a function of NumPy's generator and the further operands.
+    """
+
+    def shortcut(*specs: Spec, **attrs: Any) -> Callable[..., Any]:
+        sample = sampler(**attrs)
+        return lambda key, *operands: sample(_stream(key), *operands)
+
+    def reference(*operands: Array, **attrs: Any) -> Any:
+        return shortcut(**attrs)(*operands)
 
     def rule(*specs: Spec, shape: Shape, dtype: DType, **attrs: Any) -> tuple[Shape, DType]:
         return shape, dtype
@@ -101,13 +112,14 @@ def _distribution(
         operands, attrs = example(draw)
         return [draw.array((4,), KEY_DTYPE, 0, 2**62), *operands], attrs
 
-    return opaque(f"random_{name}", reference, rule, cost=total_cost, example=keyed_example)
+    options = {"cost": total_cost, "shortcut": shortcut, "example": keyed_example}
+    return opaque(f"random_{name}", reference, rule, **options)
 
 
 def _floats(name: str, method: str, cost: float) -> Op:
     return _distribution(
         name,
-        lambda stream, *, shape, dtype: getattr(stream, method)(shape, dtype),
+        lambda *, shape, dtype: methodcaller(method, shape, dtype),
         cost,
         lambda draw: ([], {"shape": draw.shape(), "dtype": draw.dtype("f", half=False)}),
     )
@@ -131,22 +143,24 @@ RANDOM_NORMAL = _floats("normal", "standard_normal", 10)
 RANDOM_EXPONENTIAL = _floats("exponential", "standard_exponential", 6)
 RANDOM_INTEGERS = _distribution(
     "integers",
-    lambda stream, low, high, *, shape, dtype, endpoint: stream.integers(
-        low, high, shape, dtype, endpoint
+    lambda *, shape, dtype, endpoint: (
+        lambda stream, low, high: stream.integers(low, high, shape, dtype, endpoint)
     ),
     5,
     _integers_example,
 )
 RANDOM_CHOICE = _distribution(
     "choice",
-    lambda stream, p=None, *, shape, dtype, count, replace: stream.choice(count, shape, replace, p),
+    lambda *, shape, dtype, count, replace: (
+        lambda stream, p=None: stream.choice(count, shape, replace, p)
+    ),
     40,
     _choice_example,
 )
 """Indices below `count`, with the probabilities in the second operand if there is one."""
 RANDOM_PERMUTATION = _distribution(
     "permutation",
-    lambda stream, *, shape, dtype: stream.permutation(*shape),
+    lambda *, shape, dtype: methodcaller("permutation", *shape),
     12,
     lambda draw: ([], {"shape": draw.shape(1, 1), "dtype": _INT64}),
 )
@@ -226,8 +240,11 @@ class Generator:
             message = b"%b:%d" % (self._secret, self._count)
         return hashlib.blake2s(message + (b"" if self._seeded else _process_salt)).digest()
 
-    def _draw(self, op: Op, *operands: Operand, **attrs: Any) -> Tensor:
-        return apply(op, beside(_next_key(self), *operands), *operands, **attrs)
+    def _draw(self, op: Op, *operands: Tensor, **attrs: Any) -> Tensor:
+        if ambient.get().interceptors or (operands and {x.device for x in operands} != {CPU}):
+            return apply(op, beside(_next_key(self), *operands), *operands, **attrs)
+        key = Tensor(np.frombuffer(self._next_digest(), KEY_DTYPE), _KEY)  # the same, only sooner
+        return apply(op, key, *operands, **attrs)
 
     def spawn(self, n_children: int) -> "list[Generator]":
         """Independent generators: one for each thread makes draws from threads repeatable too."""

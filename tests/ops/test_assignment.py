@@ -240,6 +240,18 @@ def test_a_value_that_does_not_fit_raises_at_the_call(key, value, error, gate):
     assert not x.numpy().any()
 
 
+def test_an_element_is_converted_and_checked_as_in_any_write():
+    x = eg.asarray(np.zeros((2, 2), np.uint8))
+    seen = x[1, 1]
+    x[0, 0], x[0, -1], x[1, 1] = 2.9, True, eg.asarray(7, dtype=eg.uint8)
+    for value, error in (300, OverflowError), (1j, TypeError), (float("nan"), ValueError):
+        with pytest.raises(error):
+            x[1, 0] = value
+    with pytest.raises(IndexError):
+        x[2, 0] = 1
+    assert (x.tolist(), seen.item()) == ([[2, 1], [0, 7]], 0)
+
+
 def test_a_broadcast_and_its_views_are_read_only():
     wide = eg.broadcast_to(eg.zeros(3), (2, 3))
     for target in (wide, wide[0]):
