@@ -3,6 +3,8 @@
 import ipaddress
 import os
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import attrs
@@ -38,6 +40,15 @@ class Address:
             return bool(self.path) or ipaddress.ip_address(self.target).is_loopback
         except ValueError:
             return False
+
+    @contextmanager
+    def binding(self) -> Iterator[None]:
+        """Name this address in the system's errors, which do not."""
+        try:
+            yield
+        except OSError as error:
+            text = f"cannot listen on {self}: {error.strerror or error}"
+            raise (type(error)(error.errno, text) if error.errno else OSError(text)) from None
 
     def __str__(self) -> str:
         if self.path:

@@ -42,7 +42,8 @@ def exposed(worker: Worker, address: Address) -> Iterator[Address]:
     registry = prometheus_client.CollectorRegistry()
     registry.register(_Reports(worker))
     prometheus_client.ProcessCollector(registry=registry)
-    server, _ = prometheus_client.start_http_server(address.port, address.target, registry)
+    with address.binding():
+        server, _ = prometheus_client.start_http_server(address.port, address.target, registry)
     try:
         yield Address(address.host, server.server_port)
     finally:

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import secrets
 import signal
 import socket
 import ssl
@@ -117,12 +118,13 @@ class Server:
             session = self._worker.open(hello.name)
             logger.info("%s is client %d, %r", who, session.number, hello.name)
             who, conversation = f"client {session.number}", _Conversation(channel, session)
-            self._conversations[session.number] = conversation
+            key = secrets.randbits(63)  # so that no other client can claim its pulse
+            self._conversations[key] = conversation
             try:
-                welcome = m.Welcome(self._limits, session.number if self._pulse else None)
+                welcome = m.Welcome(self._limits, key if self._pulse else None)
                 await conversation.run(welcome, beat_seconds)
             finally:
-                self._conversations.pop(session.number).ended.set()
+                self._conversations.pop(key).ended.set()
         except Exception as group:
             cause = first_cause(group)
             goodbye = m.Goodbye(str(cause), isinstance(cause, _DeniedError))
@@ -140,10 +142,10 @@ class Server:
                 await channel.send(0, goodbye)
             await channel.close()
 
-    async def _give_pulse(self, stream: trio.SocketStream, number: int, seconds: float) -> None:
-        conversation = self._conversations.get(number)
+    async def _give_pulse(self, stream: trio.SocketStream, key: int, seconds: float) -> None:
+        conversation = self._conversations.get(key)
         if self._pulse is None or conversation is None or conversation.has_pulse:
-            raise ProtocolError(f"there is no client {number} that needs a pulse")
+            raise ProtocolError("there is no such client that needs a pulse")
         conversation.has_pulse = True
         await self._pulse(stream.socket, seconds, conversation.ended)
 
@@ -252,12 +254,14 @@ async def _letting_go(work: Awaitable[T]) -> T:
 @asynccontextmanager
 async def _listening(address: Address) -> AsyncIterator[tuple[list[trio.SocketListener], Address]]:
     if not address.path:
-        listeners = await trio.open_tcp_listeners(address.port, host=address.target)
+        with address.binding():
+            listeners = await trio.open_tcp_listeners(address.port, host=address.target)
         yield listeners, attrs.evolve(address, port=listeners[0].socket.getsockname()[1])
         return
-    _remove_if_stale(address.path)
     with trio.socket.socket(socket.AF_UNIX) as listener:
-        await listener.bind(address.path)
+        with address.binding():
+            _remove_if_stale(address.path)
+            await listener.bind(address.path)
         try:
             os.chmod(address.path, 0o600)  # before anyone can connect
             listener.listen(socket.SOMAXCONN)

@@ -144,7 +144,7 @@ def test_a_wrong_token_is_refused_and_not_logged(server):
     [
         (lambda frame: frame(m.Hello(m.VERSION + 1, TOKEN)), "protocol version 1, not 2"),
         (lambda frame: frame(m.Hello(m.VERSION, "wrong", pulse_for=1)), "token is wrong"),
-        (lambda frame: frame(m.Hello(m.VERSION, TOKEN, pulse_for=0)), "no client 0"),
+        (lambda frame: frame(m.Hello(m.VERSION, TOKEN, pulse_for=0)), "no such client"),
         (lambda frame: frame(m.Get(1)), "malformed"),
         (lambda frame: PREFIX.pack(MARK, 0, 5000, 0), "limit of 4,096"),
         (lambda frame: PREFIX.pack(MARK, 0, 10, 1), "limit of 0"),
@@ -156,6 +156,25 @@ def test_only_a_hello_of_this_version_opens_a_session(server, raw, data, cause):
     client.socket.sendall(data(raw.frame))
     assert cause in client.receive().reason
     assert client.receive() is None
+
+
+def test_a_client_s_number_does_not_claim_its_pulse(server, raw):
+    welcome = raw(server).ask(m.Hello(m.VERSION, TOKEN, "owner"))
+    (number,) = [each["number"] for each in server.status()["clients"] if each["name"] == "owner"]
+    assert "no such client" in raw(server).ask(m.Hello(m.VERSION, TOKEN, pulse_for=number)).reason
+    (owner := raw(server)).socket.sendall(
+        raw.frame(m.Hello(m.VERSION, TOKEN, pulse_for=welcome.pulse_for))
+    )
+    assert owner.socket.recv(4) == b"beat"
+
+
+def test_an_address_that_cannot_be_bound_is_named(server, tmp_path):
+    missing, long = f"unix:{tmp_path}/missing/socket", f"unix:{tmp_path}/{'x' * 200}"
+    for address in server.address, missing, long:
+        with pytest.raises(OSError, match=f"cannot listen on {address}: "):
+            eg.serve(address, token=TOKEN)
+    with pytest.raises(OSError, match=f"cannot listen on {server.address}: .*in use"):
+        eg.serve("127.0.0.1:0", token=TOKEN, metrics=server.address)
 
 
 @pytest.mark.parametrize("lengths", [(2**32 - 1, 0), (10, 2**63)])
