@@ -90,10 +90,12 @@ class Cluster:
         """
         timeout = self._timeout if timeout is None else timeout
         _check(timeout, options)
+        self._check_process()
         return self._start(1, timeout, {**self._options, **options})[0]
 
     def remove(self, worker: Device, /) -> None:
         """Stop a worker. Its tensors are lost, and ops that are still pending there fail."""
+        self._check_process()
         with self._lock:
             device = self._find(worker)
             device.close()
@@ -115,6 +117,7 @@ class Cluster:
         """A worker's process id, queues and memory, as `worker_status` gives them."""
         import msgspec
 
+        self._check_process()
         with self._lock:
             link = self._workers[self._find(worker)]
         report: dict[str, Any] = msgspec.to_builtins(link.report(timeout))
@@ -179,6 +182,10 @@ class Cluster:
                     link.close()
             raise
         return list(started)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:  # Ray's threads are gone, so a call to it would hang
+            raise ConnectionError("the cluster belongs to the parent process")
 
     def _check_open(self) -> None:
         if self._closed:

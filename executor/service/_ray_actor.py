@@ -42,6 +42,7 @@ class Actor:
                 payload = ray.get(payload.reference)
             except ray.exceptions.ObjectLostError as error:
                 text = f"the worker at {payload.source} is unavailable: {error}"  # type: ignore[union-attr]
+                self._session.handle(m.Free(free=request.free))  # as any answer implies
                 return describe(ConnectionError(text)), None
         if isinstance(payload, np.ndarray):
             if isinstance(room := self._session.admit(request, payload.nbytes), m.Failed):

@@ -1,6 +1,7 @@
 """Starting or joining Ray. A process has one connection to it, which its clusters share."""
 
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -23,7 +24,7 @@ def connected(address: str | None) -> Iterator[None]:
     with _lock:
         if not ray.is_initialized():
             _undo.close()
-            with ExitStack() as stack:
+            with _keeping_sigterm(), ExitStack() as stack:
                 _address = address or os.environ.get("RAY_ADDRESS") or "local"
                 if _address == "local":
                     _start_private(stack)
@@ -45,6 +46,17 @@ def connected(address: str | None) -> Iterator[None]:
             if not _users:
                 _address = None
                 _undo.close()
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray replaces the handler with one that exits. That is welcome only where there was none."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler not in (None, signal.SIG_DFL, signal.getsignal(signal.SIGTERM)):
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _current_address() -> str:

@@ -225,10 +225,13 @@ def test_a_source_that_dies_in_a_transfer_does_not_take_the_target_along(
                 return True
 
         eventually(is_gone)
+        dropped.clear()  # so that the request which fails is the one to carry this free
         return stored
 
     monkeypatch.setattr(spare.link, "export", export_and_die)
+    dropped = [on(target, np.zeros(1 << 20))]
     check_unavailable(on(spare).to_device(target), spare)
+    eventually(lambda: cluster.status(target)["nbytes"] < 8 << 20)
     np.testing.assert_array_equal(on(target).numpy(), DATA)
 
 
@@ -265,6 +268,16 @@ def test_memory_is_limited_and_dropping_frees_it(cluster):
 
 
 @on_ray
+def test_a_forked_child_is_refused(cluster, monkeypatch):
+    monkeypatch.setattr(cluster, "_pid", 0)
+    worker = cluster.workers[0]
+    assert not cluster.alive(worker)
+    for use in cluster.add, lambda: cluster.status(worker), lambda: cluster.remove(worker):
+        with pytest.raises(ConnectionError, match="belongs to the parent process"):
+            use()
+
+
+@on_ray
 def test_a_worker_that_cannot_start_says_why(cluster):
     with pytest.raises(TimeoutError, match=r"room for .*abacus"):
         cluster.add(resources={"abacus": 1}, timeout=0.3)
@@ -278,13 +291,15 @@ def test_a_worker_that_cannot_start_says_why(cluster):
 @on_ray
 def test_a_ray_that_we_start_is_private_and_outlasts_queued_work(tmp_path):
     script = """
-        import atexit, os, stat, subprocess, threading
+        import atexit, os, signal, stat, subprocess, threading
         import ray, psutil, eagerly as eg
         from pathlib import Path
 
         # As if the machine had another address, which Ray would prefer.
         ray._private.services.node_ip_address_from_perspective = lambda address: "127.0.0.2"
+        signal.signal(signal.SIGTERM, print)
         (worker,) = eg.cluster.Cluster().workers
+        assert signal.getsignal(signal.SIGTERM) is print
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         ends = [c for each in family for c in each.net_connections() if c.status == "LISTEN"]
         assert {end.laddr.ip.removeprefix("::ffff:") for end in ends} == {"127.0.0.1"}, ends
