@@ -13,7 +13,7 @@ import numpy as np
 from . import cpu
 from ._ambient import Ambient, ambient, quiet
 from ._call import Call
-from ._device import serving
+from ._device import holds_devices, serving
 from ._failures import Failure, logger
 from ._node import Event, Node, count_references
 from ._op import Kind
@@ -166,6 +166,7 @@ def _program_of(batch: list[Node]) -> tuple[Program, list[Any], cpu.Spares | Non
     return program, inputs, spares
 
 
+@holds_devices
 @lru_cache(maxsize=128)
 def _program(
     calls: tuple[Call, ...], slots: tuple[int, ...], holders: tuple[int, ...]

@@ -15,12 +15,12 @@ from attrs import define, field
 from numpy.lib.stride_tricks import as_strided
 
 from . import cpu
-from ._device import CPU, Device
+from ._device import CPU, Device, holds_devices
 from ._kernels import guarded
 from ._matmul import plain_product
 from ._op import MAPS, Attrs, Kind, Op, register
 from ._outlines import Outline
-from ._placement import device_for, local_spec, place, split_by_device
+from ._placement import device_for, local_spec, place
 from ._program import Body
 from ._spec import (
     UNKNOWN,
@@ -33,6 +33,7 @@ from ._spec import (
     spec_of,
     spec_of_parts,
 )
+from ._splitting import split_by_device
 
 HAND_OFF_NS = 110_000
 """About what it costs to wake a thread and hear back. Cheaper ops run on the caller."""
@@ -80,6 +81,11 @@ class Call:
         return sum(spec.weight for spec in (*self.inputs, self.output))
 
     @property
+    def has_user_code(self) -> bool:
+        inner = self.body.program.instructions if self.body else ()
+        return self.op.user_code or any(call.has_user_code for call, _ in inner)
+
+    @property
     def prompt(self) -> bool:
         """Whether it only starts work on a device, and so takes no time to speak of."""
         return self.batchable and self.site is not None and self.site.prompt
@@ -89,6 +95,7 @@ class Call:
         return f"{self.op.name}({', '.join([*map(repr, self.inputs), *settings])})"
 
 
+@holds_devices
 @lru_cache(maxsize=8192)
 def bind(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...] = ()) -> Call:
     """Apply `op`'s rule, which raises if the operands or attributes are wrong."""

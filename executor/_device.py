@@ -4,8 +4,9 @@ import abc
 import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeAlias
-from weakref import WeakValueDictionary
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 if TYPE_CHECKING:
     from ._program import Program
@@ -13,10 +14,20 @@ if TYPE_CHECKING:
     from ._residents import Resident
     from ._spec import Array, Shape, Spec
 
+T = TypeVar("T")
+
 DLPACK_CUDA = 2
 
 serving: ContextVar["Queue | None"] = ContextVar("eagerly.serving", default=None)
 """Inside a device's method, the executor that it works for; None when a client reads a value."""
+
+
+class Usage:
+    """What eagerly keeps for a device. Each value there holds it, and so can be counted."""
+
+    def __init__(self) -> None:
+        self.copies = WeakKeyDictionary[object, Any]()  # buffers of implicit copies, by source
+        self.is_cached = False  # it has run something since the caches were last emptied
 
 
 class Device(abc.ABC):
@@ -80,6 +91,10 @@ class Device(abc.ABC):
         """A buffer of a producer's memory on this device, and its layout. Clients call this."""
         raise BufferError(f"{self} does not import memory")
 
+    @cached_property
+    def _usage(self) -> Usage:
+        return Usage()
+
     def __eq__(self, other: object) -> bool:
         return other is self or (isinstance(other, str) and other == self.name)
 
@@ -123,6 +138,15 @@ families: dict[str, Callable[[str], Device]] = {}
 """For names such as "cuda:0", by what comes before the colon: makes the device when first named."""
 
 
+device_caches: list[Any] = []
+
+
+def holds_devices(cache: T) -> T:
+    """Mark a dict or an `lru_cache` of specs or calls, which must not pin a dropped device."""
+    device_caches.append(cache)
+    return cache
+
+
 def enlist(device: Device) -> None:
     """Make `device` known for as long as it lives. Calls are cached by name, so never reuse one."""
     name = getattr(device, "name", None)
@@ -130,6 +154,7 @@ def enlist(device: Device) -> None:
         raise TypeError(f"a device must subclass Device and have a `name`; got {type(device)}")
     if name == "cpu" or _known.setdefault(name, device) is not device:
         raise ValueError(f"a device named {name!r} already exists; choose another name")
+    _ = device._usage  # before threads can race to make it
 
 
 def register_device(device: Device, /) -> Device:
@@ -156,7 +181,16 @@ def find_device(device: Device | str) -> Device:
 
 def devices() -> tuple[Device, ...]:
     """Every device that is known."""
+    from ._dropping import release_dropped  # which needs queues, and they need specs
+
+    release_dropped()
     return tuple(_known.values())
+
+
+def unregistered() -> list[Device]:
+    """The devices that end when they are dropped."""
+    known = [reference() for reference in _known.valuerefs()]  # as others may be added meanwhile
+    return [device for device in known if device is not None and device not in _registered]
 
 
 CPU, *_ = [register_device(Host(index)) for index in range(max(os.cpu_count() or 1, 8))]

@@ -149,8 +149,8 @@ def fetch(source: Any) -> Any:
     """A source for the same value in host memory."""
     from ._functions import aside  # which makes handles
 
-    if type(source) is Resident and CPU in source.copies:
-        return source.copies[CPU]
+    if type(source) is Resident and source.on_host is not None:
+        return source.on_host
     return aside(partial(transfer, device=CPU, keep=True), source)
 
 

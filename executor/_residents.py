@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ._device import CPU, Device, serving
+from ._device import Device, Usage, serving
 from ._spec import Array, Spec, placed, spec_of
 
 
@@ -17,7 +17,11 @@ class Resident:
 
     buffer: Any
     spec: Spec  # with its device, and the lengths that it turned out to have
-    copies: dict[Device, Any] = attrs.Factory(dict)
+    on_host: Array | None = None  # once it has been read
+    _usage: Usage = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._usage = self.spec.device._usage
 
     @classmethod
     def of(cls, buffer: Any, spec: Spec) -> Any:
@@ -30,7 +34,7 @@ class Resident:
 
     def to_host(self, keep: bool = True) -> Array:
         """The value as an array in C order. This blocks."""
-        array: Array | None = self.copies.get(CPU)
+        array = self.on_host
         if array is None:
             spec = self.spec
             array = np.require(spec.device.copy_out(self.buffer), requirements=["C", "A", "E"])
@@ -38,63 +42,67 @@ class Resident:
                 given = spec_of(array.shape, array.dtype)
                 raise TypeError(f"{spec.device} gave {given} for a value of {spec}")
             if keep:
-                self.copies[CPU] = array
+                self.on_host = array
         return array
 
 
-_host_copies: dict[int, dict[Device, Resident]] = {}
-"""`Resident.copies` for arrays, by their ids. An entry goes when its array does."""
+class _Version:
+    """Stands for an array's present value, as the source of kept copies."""
 
 
-def copies_of(array: Array) -> dict[Device, Resident]:
-    """Start keeping copies with `array`, which must not change unless they are forgotten."""
+_versions: dict[int, _Version] = {}
+"""By the ids of arrays. An entry goes when its array does."""
+
+
+def keep_copies(array: Array) -> _Version:
+    """Start keeping copies of `array`, which must not change unless they are forgotten."""
     key = id(array)
-    if key not in _host_copies:
-        _host_copies[key] = {}
-        weakref.finalize(array, _host_copies.pop, key, None).atexit = False
-    return _host_copies[key]
+    if key not in _versions:
+        _versions[key] = _Version()
+        weakref.finalize(array, _versions.pop, key, None).atexit = False
+    return _versions[key]
 
 
 def forget_copies(array: Array) -> None:
     """Call this before writing to an array in place."""
-    if copies := _host_copies.get(id(array)):
-        copies.clear()
+    if id(array) in _versions:
+        _versions[id(array)] = _Version()
 
 
 def transfer(value: Any, device: Device, keep: bool) -> Any:
     """`value` on `device`, in C order if it had to move. With `keep`, it moves only once."""
-    if type(value) is not Resident:
-        return value if device.is_host else _copy_in(value, device, keep)
-    if value.spec.device is device:
-        return value
+    is_resident = type(value) is Resident
     if device.is_host:
-        return value.to_host(keep)
-    copy = value.copies.get(device)
-    if copy is None:
-        note_use(device)
-        spec = placed(spec_of(value.spec.shape, value.spec.dtype), device)
-        holders = sys.getrefcount(value)
-        copy = Resident.of(device.copy_from(value), spec)
-        if keep and sys.getrefcount(value) <= holders:  # or else they would hold each other
-            value.copies[device] = copy
-    return copy
+        return value.to_host(keep) if is_resident else value
+    if is_resident and value.spec.device is device:
+        return value
+    like = value.spec if is_resident else value
+    spec = placed(spec_of(like.shape, like.dtype), device)
+    return Resident.of(buffer_on(device, value, keep), spec)
 
 
-def _copy_in(array: Array, device: Device, keep: bool) -> Resident:
-    copies = _host_copies.get(id(array))
-    if copies and (copy := copies.get(device)):
-        return copy
+def buffer_on(device: Device, value: Any, keep: bool) -> Any:
+    """The buffer of `transfer`, for a device that is not the host."""
+    is_resident = type(value) is Resident
+    if is_resident and value.spec.device is device:
+        return value.buffer
+    copies, source = device._usage.copies, value if is_resident else _versions.get(id(value))
+    if source is not None and (buffer := copies.get(source)) is not None:
+        return buffer
     note_use(device)
-    holders = sys.getrefcount(array)
-    buffer = device.copy_in(array if array.flags.c_contiguous else array.copy())
-    copy = Resident(buffer, placed(spec_of(array.shape, array.dtype), device))
+    holders = sys.getrefcount(value)
+    if is_resident:
+        buffer = device.copy_from(value)
+    else:
+        buffer = device.copy_in(value if value.flags.c_contiguous else value.copy())
     # Read-only memory is borrowed, and may change. A buffer that holds its source would pin it.
-    if keep and (copies is not None or array.flags.writeable) and sys.getrefcount(array) <= holders:
-        copies_of(array)[device] = copy
-    return copy
+    if keep and (source is not None or value.flags.writeable) and sys.getrefcount(value) <= holders:
+        copies[source or keep_copies(value)] = buffer
+    return buffer
 
 
 def note_use(device: Device) -> None:
     """Have the executor that is being served wait for `device`, if that works in the background."""
+    device._usage.is_cached = True
     if device.in_background and (queue := serving.get()) is not None:
         queue.background[device] = None

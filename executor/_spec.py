@@ -8,11 +8,12 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import attrs
 import numpy as np
 
-from ._device import CPU, Device
+from ._device import CPU, Device, holds_devices
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
@@ -112,6 +113,7 @@ def spec_of(shape: Shape, dtype: DType, strides: Shape | None = None) -> Spec:
     )
 
 
+@holds_devices
 @lru_cache(maxsize=1024)
 def spec_of_parts(parts: tuple[Spec, ...]) -> Spec:
     size, nbytes = sum(part.size for part in parts), sum(part.nbytes for part in parts)
@@ -119,14 +121,21 @@ def spec_of_parts(parts: tuple[Spec, ...]) -> Spec:
     return Spec((), np.dtype(object), (), 0, size, nbytes, True, known, parts)
 
 
+_placed: WeakValueDictionary[tuple[Spec, str], Spec] = WeakValueDictionary()
+"""Keeps a spec that is in use shared when the cache is emptied, so that traces still match."""
+
+
+@holds_devices
 @lru_cache(maxsize=8192)
 def placed(spec: Spec, device: Device) -> Spec:
     """The shared `Spec` for the same layout on `device`."""
     if spec.parts:
         return spec_of_parts(tuple(placed(part, device) for part in spec.parts))
-    if spec.device is CPU:
-        return spec if device is CPU else attrs.evolve(spec, device=device)
-    return placed(spec_of(spec.shape, spec.dtype, spec.strides), device)
+    if spec.device is not CPU:
+        return placed(spec_of(spec.shape, spec.dtype, spec.strides), device)
+    if device is CPU:
+        return spec
+    return _placed.setdefault((spec, device.name), attrs.evolve(spec, device=device))
 
 
 def spec_like(value: Any) -> Spec:

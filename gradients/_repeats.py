@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from .._device import holds_devices
 from .._op import Kind, Op
 from .._spec import Spec
 from ..ops._dispatch import apply_several, prepare
@@ -32,7 +33,8 @@ class _Traced:
     results: dict[int, int | None]  # for each source that is reached, its result, unless it is zero
 
 
-_passes: dict[tuple[Any, ...], int | _Traced] = {}  # by signature: the uses so far, or the trace
+# By signature: the uses so far, or the trace.
+_passes: dict[tuple[Any, ...], int | _Traced] = holds_devices({})
 
 
 def run_if_repeated(

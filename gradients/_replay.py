@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from .._call import PART, Call
+from .._device import holds_devices
 from .._op import Attrs, Op
 from .._program import Body
 from ..ops._dispatch import apply, constant
@@ -30,6 +31,7 @@ def replay(body: Body, operands: Sequence[Tensor], run: Apply = dispatch) -> Any
     return body.pack([values[slot]._snapshot() for slot in body.program.outputs])
 
 
+@holds_devices
 @lru_cache(maxsize=256)
 def _steps(body: Body) -> list[tuple[int, Call, tuple[int, ...], list[int]]]:
     """The instructions that matter, each with the slots that it is the last to read."""

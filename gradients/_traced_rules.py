@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any
 
+from .._device import holds_devices
 from .._spec import Spec
 from ..ops._control import COND, cond, shares
 from ..ops._function import Trace
@@ -28,6 +29,7 @@ def _pull_back(
     return differentiate(lambda *given: replay(body, given), operands, needed, g)
 
 
+@holds_devices
 @lru_cache(maxsize=256)
 def _backward(graph: Graph, needed: tuple[bool, ...], specs: tuple[Spec | None, ...]) -> Trace:
     """A function of the operands and then the results' gradients, of which `specs` has some."""
@@ -43,6 +45,7 @@ def _call_rule(g: Any, needed: list[bool], operands: list[Tensor], graph: Graph)
     return _backward(graph, tuple(needed), specs)([each for each in given if each is not None])
 
 
+@holds_devices
 @lru_cache(maxsize=256)
 def _reaches(graph: Graph) -> list[int]:
     """`Derivative.reaches`: a tape would lose the way at the same steps if they were eager."""

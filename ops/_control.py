@@ -13,7 +13,7 @@ import numpy as np
 from .. import cpu
 from .._ambient import ambient, strict_errstate
 from .._call import Call, bind
-from .._device import CPU, Device, find_device
+from .._device import CPU, Device, find_device, holds_devices
 from .._op import Kind, Op
 from .._placement import device_for
 from .._residents import transfer
@@ -36,6 +36,7 @@ from .random import KEY_DTYPE, Generator, _next_key
 __all__ = ["cond", "while_loop"]
 
 
+@holds_devices
 @lru_cache(maxsize=256)
 def _bound(graph: Graph, specs: tuple[Spec, ...]) -> Call:
     return bind.__wrapped__(CALL, specs, (("graph", graph),))

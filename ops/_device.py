@@ -14,6 +14,7 @@ from .._call import Call
 from .._device import CPU, find_device
 from .._device import Device as Device
 from .._device import DeviceLike as DeviceLike
+from .._dropping import ops_on_devices
 from .._node import OUR_PACKAGES
 from .._op import Attrs, Kind, Op
 from .._placement import device_for
@@ -98,6 +99,8 @@ def warn_user(message: str, category: type[Warning]) -> None:
 
 def check_operands(call: Call, kinds: Sequence[Any]) -> bool:
     """Check the copies that `call` implies, and say if there are any. Python scalars are free."""
+    if call.away:
+        ops_on_devices[call.op] = None
     if call.local is None:
         return False
     target = (call.output.parts[0] if call.output.parts else call.output).device

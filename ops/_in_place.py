@@ -9,7 +9,7 @@ import numpy as np
 
 from .._ambient import ambient, strict_errstate
 from .._call import HAND_OFF_NS, Call, stand_in
-from .._device import CPU
+from .._device import CPU, holds_devices
 from .._node import Node
 from .._op import Kind, Op
 from .._spec import Array, Spec, spec_following, spec_of
@@ -69,6 +69,7 @@ def _combine(x: Array, ufunc: np.ufunc, path: tuple[Step, ...], y: Any) -> None:
     ufunc(part, y, part)
 
 
+@holds_devices
 @lru_cache(maxsize=1024)
 def _fitting(op: Op, target: Spec, other: Spec | type) -> Call | None:
     """The call, if it cannot fail and has the same bits when it writes to its first operand."""

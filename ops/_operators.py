@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._ambient import strict_errstate
+from .._device import holds_devices
 from .._op import Op, registry
 from .._spec import Spec
 from . import _elementwise as ew
@@ -78,6 +79,7 @@ def _in_place(function: Binary, op: Op | None) -> Binary:
     return _forward(assign)
 
 
+@holds_devices
 @lru_cache(maxsize=1024)
 def keeps_spec(op: Op, target: Spec, other: Spec | type) -> bool:
     """Whether the result can simply take the target's place."""

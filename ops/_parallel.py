@@ -16,7 +16,8 @@ import numpy as np
 from .. import ops
 from .._call import PART, bind
 from .._completion import as_completed
-from .._device import Device, enlist, find_device
+from .._device import Device, enlist, find_device, holds_devices
+from .._dropping import release_dropped
 from .._executor import Executor
 from .._handle import wait_for
 from .._op import Kind, Op
@@ -60,6 +61,7 @@ class ParallelDevice(Device):
             Executor(f"{self}/{index}", on_error="continue", in_flight_bytes=None)
             for index in range(len(self.components))
         )
+        release_dropped()
         enlist(self)
 
     def pack(self, tensors: Sequence[Operand], /) -> Tensor:
@@ -214,6 +216,8 @@ _REPLAY = {
     blocks: Op("component", Kind.COMPOSITE, rule=_replay_rule, user_code=blocks)
     for blocks in (False, True)
 }
+for _op in _REPLAY.values():
+    holds_devices(_op.calls)  # in the graphs of branches and loops
 
 
 def _common_shape(specs: Sequence[Spec]) -> Shape:

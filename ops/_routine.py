@@ -59,8 +59,7 @@ CALL = Op("call", Kind.COMPOSITE, rule=lambda *specs, graph: body_of(graph, *spe
 
 
 def has_user_code(body: Body) -> bool:
-    calls = [call for call, _ in body.program.instructions]
-    return any(c.op.user_code or (c.body is not None and has_user_code(c.body)) for c in calls)
+    return any(call.has_user_code for call, _ in body.program.instructions)
 
 
 class Routine:

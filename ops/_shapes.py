@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._call import bind, stand_in
+from .._device import holds_devices
 from .._node import Node
 from .._op import Kind
 from .._spec import Array, Shape, Spec
@@ -148,6 +149,7 @@ def _splits_part(x: Tensor, shape: Shape) -> bool:
     return not (spec.contiguous or _has_view(spec, shape))
 
 
+@holds_devices
 @lru_cache(maxsize=1024)
 def _has_view(x: Spec, shape: Shape) -> bool:
     if -1 not in shape and math.prod(shape) != x.size:

@@ -13,7 +13,7 @@ from .._handle import Handle
 from .._op import Kind, Op
 from .._parts import Parts
 from .._program import Program
-from .._residents import Resident, transfer
+from .._residents import Resident, buffer_on
 from .._spec import UNKNOWN, Array, DType, Shape, Spec, placed, spec_of
 from .._submitting import submit
 from ..service import _messages as m
@@ -87,7 +87,7 @@ def _remote_op(
     """An op that is one request."""
 
     def run(*values: Any, results: tuple[Spec, ...]) -> tuple[Resident, ...]:
-        buffers = [transfer(value, device, keep=True).buffer for value in values]
+        buffers = [buffer_on(device, value, keep=True) for value in values]
         made = device.make(request(list(map(operand_of, buffers))), [x.dtype for x in results])
         for buffer, spec in zip(made, results, strict=True):
             if spec.known and buffer.shape != spec.shape:

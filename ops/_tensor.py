@@ -184,7 +184,7 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
         snapshot = Tensor(source, self._spec)
         state, value = snapshot._state(), snapshot._current()
         if type(value) is Resident:
-            value = value.copies.get(CPU)
+            value = value.on_host
         if type(value) is not np.ndarray:
             return f"<Tensor {self._spec} {'traced' if snapshot._is_traced() else state}>"
         for step in steps:

@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 
 from .._call import Call
+from .._device import holds_devices
 from .._fusion import MAX_ROW
 from .._op import Kind
 from .._spec import DType, Spec
@@ -12,6 +13,7 @@ from ._loops import is_compilable, numpy_loop
 from ._outlined import covers_outline
 
 
+@holds_devices
 @lru_cache(maxsize=8192)
 def covers(call: Call) -> bool:
     op, inputs, output = call.op, call.inputs, call.output

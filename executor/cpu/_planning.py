@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from .._call import PYTHON_CALL_NS
+from .._device import holds_devices
 from .._fusion import fuse
 from .._matmul import split_product
 from .._op import Kind
@@ -54,7 +55,7 @@ def make_plan(original: Program, share: bool = False) -> Plan:
     return Plan(program, program.slots(constants), sources, steps, count, cost, uses)
 
 
-plan = lru_cache(maxsize=128)(make_plan)
+plan = holds_devices(lru_cache(maxsize=128)(make_plan))
 
 
 def _uses_before_merging(program: Program) -> float:

@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typing import Any, Self, TypeAlias
 
 from .._ambient import strict_errstate
 from .._device import Device, enlist
+from .._dropping import release_dropped
 from .._executor import sync
 from .._program import Program
 from .._residents import Resident
@@ -24,7 +26,7 @@ from ._limits import MAX_HEADER, MAX_IDS, MAX_INLINE, MAX_PROGRAMS
 from ._messages import Answer
 from ._scripts import script_of
 
-_FREE_AFTER_SECONDS = 0.02
+_FREE_AFTER_SECONDS, _IDLE_SECONDS = 0.02, 10.0
 _INLINE_BUDGET = MAX_HEADER // 2  # the rest is for the script and for ids
 _MAX_OPERAND_BYTES = 2 * MAX_INLINE
 _numbers = itertools.count()
@@ -55,17 +57,92 @@ class Link(abc.ABC):
         return None
 
 
+class _Session:
+    """Requests, and the frees that ride on them. It does not keep its device alive."""
+
+    def __init__(self, link: Link) -> None:
+        self.link, self._pid, self._abandoned = link, os.getpid(), False
+        # Ids stay here until the worker has answered, so that no request can overtake a free.
+        self._dropped: set[int] = set()
+        self._alarm: SimpleQueue[None] = SimpleQueue()  # safe to use from `__del__`
+        threading.Thread(target=self._free_when_idle, name="eagerly frees", daemon=True).start()
+
+    def exchange(self, request: m.AnyRequest, payload: Any = None) -> tuple[Any, m.Payload]:
+        self.check_usable()
+        request.free = free = list(itertools.islice(self._dropped.copy(), MAX_IDS))
+        future = self.link.send(request, payload)
+        del payload
+        try:
+            reply, data = future.result()
+        except BaseException:  # after Ctrl-C, nobody takes what it makes
+            future.add_done_callback(self._discard)
+            del future  # its exception would hold this frame, and so itself
+            raise
+        self._dropped.difference_update(free)
+        if isinstance(reply, m.Failed):
+            raise rebuild(reply, f"the worker at {self.link.label}")
+        return reply, data
+
+    def _discard(self, future: Future[Answer]) -> None:
+        if future.exception() is None and isinstance(reply := future.result()[0], m.Done):
+            for key in reply.values:
+                self.drop(key)
+
+    def check_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise ConnectionError(
+                f"the connection to the worker at {self.link.label} belongs to the parent process; "
+                "connect again after fork"
+            )
+        if self.link.failure is not None:
+            raise unavailable(self.link)
+
+    def drop(self, key: int) -> None:
+        if self.link.failure is None:
+            self._dropped.add(key)
+            if self._alarm.empty():
+                self._alarm.put(None)
+
+    def _free_when_idle(self) -> None:
+        while self.link.failure is None:
+            try:
+                self._alarm.get(timeout=_IDLE_SECONDS)  # it ends soon after the link does
+            except Empty:
+                release_dropped()
+                continue
+            if self._abandoned:
+                self.close()
+            before = self._dropped.copy()
+            time.sleep(_FREE_AFTER_SECONDS)
+            with suppress(ConnectionError):
+                while not before.isdisjoint(self._dropped.copy()):  # no request took them along
+                    self.exchange(m.Free())
+            if self._dropped and self._alarm.empty():
+                self._alarm.put(None)
+        self._dropped.clear()
+
+    def abandon(self) -> None:
+        """Close soon. A finalizer calls this, on a thread that may hold any lock."""
+        self._abandoned = True
+        self._alarm.put(None)
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self.link.close()
+            self._alarm.put(None)
+
+
 class Remote:
     """A buffer: the id of a value on the worker. Dropping it frees the value."""
 
-    __slots__ = ("_device", "data", "dtype", "key", "shape")
+    __slots__ = ("_session", "data", "dtype", "key", "shape")
 
-    def __init__(self, device: "RemoteDevice", key: int, shape: Shape, dtype: DType) -> None:
-        self._device, self.key, self.shape, self.dtype = device, key, shape, dtype
+    def __init__(self, session: _Session, key: int, shape: Shape, dtype: DType) -> None:
+        self._session, self.key, self.shape, self.dtype = session, key, shape, dtype
         self.data: bytes | None = None  # if the worker sent it unasked
 
     def __del__(self) -> None:
-        self._device._drop(self.key)
+        self._session.drop(self.key)
 
 
 Buffer: TypeAlias = Remote | m.Inline
@@ -92,13 +169,11 @@ class RemoteDevice(Device):
 
     def __init__(self, link: Link) -> None:
         self.link, self.name = link, f"worker:{next(_numbers)}@{link.label}"
-        self._pid = os.getpid()
+        self._session = _Session(link)
         self._sent: set[int] = set()  # the programs that the worker probably remembers
-        # Ids stay here until the worker has answered, so that no request can overtake a free.
-        self._dropped: set[int] = set()
-        self._alarm: SimpleQueue[None] = SimpleQueue()  # safe to use from `__del__`
+        weakref.finalize(self, self._session.abandon).atexit = False
+        release_dropped()
         enlist(self)
-        threading.Thread(target=self._free_when_idle, name="eagerly frees", daemon=True).start()
 
     def copy_in(self, array: Array, /) -> Buffer:
         if array.nbytes <= MAX_INLINE:
@@ -109,16 +184,16 @@ class RemoteDevice(Device):
         return self.make(request, [array.dtype], m.payload_of(array))[0]
 
     def copy_out(self, buffer: Buffer, /) -> Array:
-        self._check_usable()
+        self._session.check_usable()
         if isinstance(buffer, m.Inline):
             return m.array_of(buffer.data, buffer.dtype, buffer.shape)
-        payload = buffer.data or self._exchange(m.Get(buffer.key))[1]
+        payload = buffer.data or self._session.exchange(m.Get(buffer.key))[1]
         return m.array_of(b"" if payload is None else payload, _name_of(buffer.dtype), buffer.shape)
 
     def copy_from(self, value: Resident, /) -> Buffer:
         source, buffer = value.spec.device, value.buffer
         if isinstance(source, RemoteDevice) and isinstance(buffer, Remote):
-            source._check_usable()
+            source._session.check_usable()
             reference = source.link.export(m.Get(buffer.key), self.link)
             if reference is not None:
                 request = m.Put(_name_of(buffer.dtype), buffer.shape)
@@ -155,74 +230,26 @@ class RemoteDevice(Device):
 
     def ask(self, request: m.AnyRequest) -> Any:
         """Wait for the reply to a request, and raise what the worker raised."""
-        return self._exchange(request)[0]
+        return self._session.exchange(request)[0]
 
     def make(
         self, request: m.AnyRequest, dtypes: Sequence[DType], payload: Any = None
     ) -> list[Remote]:
         """`ask`, for a request that makes values of these dtypes."""
-        return self._buffers(self._exchange(request, payload)[0], dtypes)
+        return self._buffers(self._session.exchange(request, payload)[0], dtypes)
 
     def _buffers(self, reply: m.Done, dtypes: Sequence[DType]) -> list[Remote]:
         made = zip(reply.values, reply.shapes, dtypes, strict=True)
-        buffers = [Remote(self, *each) for each in made]
+        buffers = [Remote(self._session, *each) for each in made]
         if buffers:
             buffers[-1].data = reply.last
         return buffers
 
-    def _exchange(self, request: m.AnyRequest, payload: Any = None) -> tuple[Any, m.Payload]:
-        self._check_usable()
-        request.free = free = list(itertools.islice(self._dropped.copy(), MAX_IDS))
-        future = self.link.send(request, payload)
-        del payload
-        try:
-            reply, data = future.result()
-        except BaseException:  # after Ctrl-C, nobody takes what it makes
-            future.add_done_callback(self._discard)
-            del future  # its exception would hold this frame, and so itself
-            raise
-        self._dropped.difference_update(free)
-        if isinstance(reply, m.Failed):
-            raise rebuild(reply, f"the worker at {self.link.label}")
-        return reply, data
-
-    def _discard(self, future: Future[Answer]) -> None:
-        if future.exception() is None and isinstance(reply := future.result()[0], m.Done):
-            for key in reply.values:
-                self._drop(key)
-
-    def _check_usable(self) -> None:
-        if os.getpid() != self._pid:
-            raise ConnectionError(
-                f"the connection to the worker at {self.link.label} belongs to the parent process; "
-                "connect again after fork"
-            )
-        if self.link.failure is not None:
-            raise unavailable(self.link)
-
-    def _drop(self, key: int) -> None:
-        if self.link.failure is None:
-            self._dropped.add(key)
-            if self._alarm.empty():
-                self._alarm.put(None)
-
-    def _free_when_idle(self) -> None:
-        while self.link.failure is None:
-            with suppress(Empty, ConnectionError):
-                self._alarm.get(timeout=10)  # it ends soon after the link does
-                before = self._dropped.copy()
-                time.sleep(_FREE_AFTER_SECONDS)
-                while not before.isdisjoint(self._dropped.copy()):  # no request took them along
-                    self.ask(m.Free())
-                if self._dropped and self._alarm.empty():
-                    self._alarm.put(None)
-        self._dropped.clear()
-
     def close(self) -> None:
         """Free all that this client has on the worker. Ops that are still pending there fail."""
-        if os.getpid() == self._pid:
-            self.link.close()
-            self._alarm.put(None)
+        self._session.close()
+        self._usage.copies.clear()
+        self._usage.is_cached = False  # what is left of it is not worth emptying the caches for
 
     def __enter__(self) -> Self:
         return self

@@ -208,6 +208,43 @@ def test_a_traced_function_in_a_scope_reaches_the_device_as_one_program(logger):
     assert "copy_in" not in logger.log
 
 
+def test_independent_parts_of_a_traced_function_run_at_once(make_logger):
+    devices, barrier = [make_logger(), make_logger()], threading.Barrier(2, timeout=30)
+    for device in devices:
+        spy(device, "run", lambda *_: barrier.wait())
+
+    @eg.function
+    def twice(x):
+        for _ in range(2):
+            left, right = (x.to_device(device) for device in devices)
+            x = (left + 1).to_device("cpu:0") + (right * 3).to_device("cpu:0")
+        return x
+
+    assert twice(eg.ones(2)).tolist() == [21, 21]
+
+
+@pytest.mark.parametrize(("indices", "writes"), [((7, 0), 1), ((0, 8), 2), ((7, 8), 1)])
+def test_parts_that_run_at_once_fail_as_they_would_in_order(make_logger, indices, writes):
+    devices, ran = [make_logger(), make_logger()], []
+    counts = [eg.Variable(eg.zeros((), device=device)) for device in devices]
+    note = eg.define_op(lambda x: ran.append(None) or x, rule=lambda x: (x.shape, x.dtype))
+
+    @eg.function
+    def pick(x, first, second):
+        one = eg.sum(x.to_device(devices[1])) / 2  # so that the first write comes in a later wave
+        picked = []
+        for device, count, index in zip(devices, counts, (first, second), strict=True):
+            with eg.device(device):
+                count.assign_add(one)
+                picked.append(eg.take(x + 1, index))
+        return picked, note(x)
+
+    pick(eg.ones(2), *(eg.asarray([index]) for index in indices))
+    with pytest.raises(IndexError, match=str(indices[0] or indices[1])):
+        eg.sync()
+    assert ([float(count) for count in counts], ran) == ([1, writes - 1], [])
+
+
 def test_a_failed_program_fails_only_the_op_to_blame(logger, gate):
     def refuse_exp(program, inputs):
         if any(call.op.name == "exp" for call, _ in program.instructions):
