@@ -181,8 +181,8 @@ def _borrow(array: Array, dtype: DType) -> Tensor:
 
 
 def _refuse_masked(kind: type) -> None:
-    masked = sys.modules.get("numpy.ma")  # there is no masked array until it is imported
-    if masked is not None and issubclass(kind, masked.MaskedArray):
+    masked = sys.modules.get("numpy.ma")  # there is no masked array until it is fully imported
+    if masked is not None and issubclass(kind, getattr(masked, "MaskedArray", ())):
         raise TypeError("a tensor cannot hold a masked array's mask; pass `array.filled(value)`")
 
 
