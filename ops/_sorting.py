@@ -141,7 +141,7 @@ def _top_rule(x: Spec, *, k: int, axis: int, largest: bool) -> tuple[Shape, DTyp
 def _top_example(draw: Sampler) -> Example:
     x = draw.array(draw.shape(min_dims=1), draw.dtype("biuf"))
     axis = draw.axis(x.shape)
-    k = draw.choice(range(min(x.shape[axis], 5) + 1))
+    k = draw.choice(range(bool(draw.size), min(x.shape[axis], 5) + 1))
     return [x], {"k": k, "axis": axis, "largest": draw.choice([False, True])}
 
 

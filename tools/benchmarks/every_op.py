@@ -82,7 +82,8 @@ def _measure(name: str, op: Op, example: Any, size: int, strided: bool) -> Itera
     arrays = [_strided(np.asarray, x) if strided else x for x in map(np.asarray, drawn)]
     tensors = [_strided(eg.asarray, x) if strided else eg.asarray(x) for x in arrays]
     call = prepare(op, tensors, attributes)[0]
-    if _LONGEST_NS < call.cost < np.inf:
+    ignores_size = size > _SIZES[0] and call.nbytes < size
+    if ignores_size or _LONGEST_NS < call.cost < np.inf:
         return
     launch: Callable[[], Any] = partial(apply, op, *tensors, **attributes)
 
@@ -93,7 +94,7 @@ def _measure(name: str, op: Op, example: Any, size: int, strided: bool) -> Itera
     reference = partial(_reference(op, attributes, call.output), *arrays)
     _check(OURS, ours(), reference(), 1e-3)
     own, peer = _medians(ours, reference)
-    target = SPLIT if min(size, call.nbytes) >= SPLIT_FROM and _can_be_split(call) else NO_SLOWER
+    target = SPLIT if size >= SPLIT_FROM and _can_be_split(call) else NO_SLOWER
     assert target.ratio is not None
     margin = (peer / target.ratio + target.allowance) / own
     wanted = f"{target.ratio:.3g}x"
