@@ -1,5 +1,6 @@
 """Automatic differentiation: tapes, forward mode, and a rule for each op."""
 
+from . import _convolution_rules as _convolution_rules
 from . import _device_rules as _device_rules
 from . import _elementwise_rules as _elementwise_rules
 from . import _fft_rules as _fft_rules

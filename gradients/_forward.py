@@ -30,6 +30,8 @@ ZERO = object()
 class Accumulator(Recorder):
     """Its note on a value is a tangent, `ZERO`, or the error that says why there is none."""
 
+    is_forward = True
+
     def __init__(self) -> None:
         super().__init__()
         self.variables: dict[Tensor, Tensor] = {}

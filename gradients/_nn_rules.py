@@ -1,5 +1,5 @@
 """Rules for `nn`. Its ops are composites, whose guards against overflow make slow gradients, and
-wrong ones where they take effect. `gelu` and `conv2d` need no rules of their own."""
+wrong ones where they take effect. `gelu` needs no rule of its own."""
 
 import math
 from collections.abc import Sequence
@@ -19,23 +19,18 @@ from ..ops._dispatch import apply
 from ..ops._examples import Example, Sampler
 from ..ops._shapes import SLICE
 from ..ops._tensor import Tensor
-from ._primitives import Like, scale
+from ._primitives import Like, scale, widened
 from ._reduction_rules import attains, share_evenly, with_axes
 from ._structure_rules import inside
 from ._table import differentiable, pointwise
 
 
-def _widened(x: Tensor) -> Tensor:
-    return ops.astype(x, np.result_type(x.dtype, np.float32), copy=False)
-
-
 def _softmax_rule(g: Tensor, out: Tensor, axis: Shape) -> Tensor:
-    weighted = scale(g, out)
-    return weighted - scale(ops.sum(weighted, axis=axis, keepdims=True), out)
+    return scale(g - ops.sum(scale(g, out), axis=axis, keepdims=True), out)
 
 
 def _log_softmax_rule(g: Tensor, out: Tensor, axis: Shape) -> Tensor:
-    return g - scale(ops.sum(_widened(g), axis=axis, keepdims=True), ops.exp(out))
+    return g - scale(ops.sum(widened(g), axis=axis, keepdims=True), ops.exp(out))
 
 
 def _logsumexp_rule(g: Tensor, x: Tensor, axis: Shape, keepdims: bool) -> Tensor:
@@ -45,11 +40,11 @@ def _logsumexp_rule(g: Tensor, x: Tensor, axis: Shape, keepdims: bool) -> Tensor
 def _cross_entropy_rule(
     g: Tensor, logits: Tensor, labels: Any, axis: int, reduction: str
 ) -> Tensor:
-    labels, g = ops.expand_dims(labels, axis=axis), _widened(g)
+    labels, g = ops.expand_dims(labels, axis=axis), widened(g)
     hot = nn.one_hot(labels, logits.shape[axis], axis)
     if reduction != "sum":
         g = g / labels.size if reduction == "mean" else ops.expand_dims(g, axis=axis)
-    return scale(g, apply(nn.SOFTMAX, _widened(logits), axis=(axis,)) - hot)
+    return scale(g, apply(nn.SOFTMAX, widened(logits), axis=(axis,)) - hot)
 
 
 def _layer_norm_rule(
@@ -57,7 +52,7 @@ def _layer_norm_rule(
 ) -> list[Tensor | None]:
     if not x.shape[-1]:
         return []
-    g = _widened(g)
+    g = widened(g)
     standard, slope = nn.standardize(ops.astype(x, g.dtype, copy=False), eps)
     gx = None
     if needed[0]:
@@ -155,7 +150,7 @@ def _max_pool_rule(g: Tensor, x: Tensor, out: Tensor, **attrs: Any) -> Tensor:
 
 def _avg_pool_rule(g: Tensor, x_like: Like, count_include_pad: bool, **attrs: Any) -> Tensor:
     slides = images._pooling_slides(x_like.shape, **attrs)
-    g = _widened(g)
+    g = widened(g)
     g = g / images._divisors(x_like.shape, slides, count_include_pad).astype(g.dtype)
     return _from_patches(ops.broadcast_to(g, attrs["size"] + g.shape), x_like, slides)
 

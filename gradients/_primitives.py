@@ -1,6 +1,7 @@
 """The few ops that differentiation itself needs."""
 
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +10,7 @@ from .. import ops
 from .._ambient import ambient
 from .._device import CPU, Device
 from .._nest import replace
-from .._op import Kind
+from .._op import Kind, Op
 from .._spec import Array, DType, Shape, Spec, placed, spec_of
 from ..ops._conversion import PACK
 from ..ops._declare import CHEAP, broadcast_shape, composite, declare, view
@@ -18,7 +19,9 @@ from ..ops._dispatch import apply, apply_binary
 from ..ops._examples import Example, Sampler
 from ..ops._lengths import fixed
 from ..ops._parallel import ParallelDevice, depth
+from ..ops._symbols import current_tracer
 from ..ops._tensor import Tensor
+from ..ops._tracing import trace
 from ._table import differentiable
 
 Like: TypeAlias = Spec | Tensor
@@ -27,6 +30,26 @@ Like: TypeAlias = Spec | Tensor
 
 def like(x: Tensor) -> Like:
     return x._spec if x._spec.known else x._snapshot()
+
+
+def widened(x: Tensor) -> Tensor:
+    return ops.astype(x, np.result_type(x.dtype, np.float32), copy=False)
+
+
+def as_one_op(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a part of a rule that applies many ops: a composite, so its Python runs only once.
+
+    Tensors go by position, and attributes by name. A graph gets the ops, which have public names.
+    """
+    name = function.__name__.strip("_").replace("_", " ")
+    op = Op(name, Kind.COMPOSITE, rule=partial(trace, function), decomposition=function)
+
+    def run(*operands: Tensor, **attrs: Any) -> Tensor:
+        if current_tracer() is not None:
+            return function(*operands, **attrs)
+        return apply(op, *operands, **attrs)
+
+    return run
 
 
 def _one_array(draw: Sampler) -> Example:

@@ -30,6 +30,8 @@ _MIN_PRUNE_AT = 256
 class Recorder:
     """An interceptor that differentiates. Any thread may run it."""
 
+    is_forward = False
+
     def __init__(self) -> None:
         self.histories: list[weakref.ref[History]] = []  # in the order of their values
         self._prune_at = _MIN_PRUNE_AT
@@ -102,7 +104,8 @@ class Recorder:
                 tracked = True
                 break
         derivative = table.get(op)
-        if derivative is None and tracked and op.kind is Kind.COMPOSITE:
+        has_none = derivative is None or (derivative.only_reverse and self.is_forward)
+        if has_none and tracked and op.kind is Kind.COMPOSITE:
             is_free = bool(relaxed_traces) and varies(operands, attrs)
             call, sources, _ = (prepare_example if is_free else prepare)(op, operands, attrs)
             pairs = zip(operands, sources, strict=True)

@@ -6,18 +6,13 @@ gradient. So the limit is given where that gradient shows it, and is otherwise N
 """
 
 import math
-from functools import partial
 
 import numpy as np
 
 from .. import ops
-from .._op import Kind, Op
-from ..ops._dispatch import apply
 from ..ops._norms import largest
-from ..ops._symbols import current_tracer
 from ..ops._tensor import Tensor
-from ..ops._tracing import trace
-from ._primitives import scale, stop_gradient
+from ._primitives import as_one_op, scale, stop_gradient
 
 _ROUNDING = 8  # in units of the last place of the largest eigenvalue or singular value
 _STEEPNESS = 8  # how many times as fast as `f` the ratio of `f'` to `f` may change
@@ -76,12 +71,11 @@ def turning(
     result, lost = quotient(pull, gaps_of(values), values, pair_sizes(sizes))
     if g is None:  # a function of the space that they span, for which the limit is 0
         return result
-    operands = lost, sizes, *stop_gradient((pull, stretch, values, g))
-    # As one op it is far quicker on small matrices, but a graph needs ops that have names.
-    limit = apply(_LIMIT, *operands) if current_tracer() is None else _limit(*operands)
+    limit = _limit(lost, sizes, *stop_gradient((pull, stretch, values, g)))
     return ops.where(lost & ~diagonal, limit, result)
 
 
+@as_one_op
 def _limit(
     lost: Tensor, sizes: Tensor, pull: Tensor, stretch: Tensor, values: Tensor, g: Tensor
 ) -> Tensor:
@@ -113,9 +107,6 @@ def _limit(
     is_sum = is_null(values)[..., None] & _has_cancelled(total(gaps_of(g)), movement)
     is_known = ops.where(has_ratio, fits, is_unsheared & (is_flat | is_sum))
     return ops.where(is_known, ratio * stretch, math.nan)
-
-
-_LIMIT = Op("limit", Kind.COMPOSITE, rule=partial(trace, _limit), decomposition=_limit)
 
 
 def first_order_only(derivative: Tensor, x: Tensor, troubled: Tensor) -> Tensor:

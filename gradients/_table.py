@@ -87,6 +87,7 @@ class Derivative:
     pointwise: bool = False
     from_user: bool = False  # so it may not be made of ops
     only_saves_memory: bool = False  # it gives what the ops that it stands for would
+    only_reverse: bool = False  # forward mode does better to go through the decomposition
     # From the attributes, for each of several results the operands that it depends on, as bits.
     reaches: Callable[..., Sequence[int]] | None = None
     # `(tangents, *operands, out)` gives what forward mode uses instead of the transposed rules'.

@@ -22,6 +22,8 @@ from ._tensor import Tensor
 Pair: TypeAlias = int | Sequence[int]
 """A value for y and one for x, or one for both."""
 
+_PART_BYTES = 2**22
+_MAX_PARTS = 16  # the engine joins no more in a batch
 _MAX_UNROLLED = 8  # NumPy reduces shorter axes more slowly than it combines their slices
 
 
@@ -103,6 +105,19 @@ def _draw_images(draw: Sampler, channels: int) -> Array:
     return draw.array((2, channels, side, side + 1), draw.dtype("f"))
 
 
+def in_parts(function: Callable[[Tensor], Tensor], images: Tensor, nbytes: int) -> Tensor:
+    """`function(images)`, a few images at a time if it needs many `nbytes` on the way.
+
+    Each part then uses the memory of the one before, which is still in the cache.
+    """
+    if type(nbytes) is not int or nbytes <= 2 * _PART_BYTES:  # a free length must stay free
+        return function(images)
+    count = images.shape[0]
+    step = -(-count // min(nbytes // _PART_BYTES, _MAX_PARTS))
+    parts = [function(images[start : start + step]) for start in range(0, count, step)]
+    return ops.concat(parts) if len(parts) > 1 else parts[0]
+
+
 def _convolution_slides(kernel: Shape, stride: Shape, dilation: Shape, padding: Any) -> Any:
     slides = map(_Slide, kernel[-2:], stride, dilation)
     if padding == "same":
@@ -151,10 +166,14 @@ def CONV2D(x: Tensor, weight: Tensor, *bias: Tensor, groups: int, **attrs: Any) 
     for axis, slide in enumerate(slides, x.ndim - 2):
         patches = _take_windows(patches, axis, slide)
     height, width = patches.shape[-4:-2]
-    # Positions go last: the one copy then moves whole rows, and the product needs no transpose.
-    patches = ops.moveaxis(patches, (-2, -1), (-4, -3))
-    columns = ops.reshape(patches, (*batch, groups, depth, height * width))
-    result = ops.reshape(weight, (groups, filters // groups, depth)) @ columns
+    weight = ops.reshape(weight, (groups, filters // groups, depth))
+
+    def convolve(some: Tensor) -> Tensor:
+        # Positions go last: the one copy then moves whole rows, and the product needs no transpose.
+        shape = (*some.shape[:-5], groups, depth, height * width)
+        return weight @ ops.reshape(ops.moveaxis(some, (-2, -1), (-4, -3)), shape)
+
+    result = in_parts(convolve, patches, math.prod(patches.shape) * x.itemsize if batch else 0)
     result = ops.reshape(result, (*batch, filters, height, width))
     return result + bias[0][:, None, None] if bias else result
 
