@@ -100,6 +100,8 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
         except BaseException as error:  # going node by node finds the one to blame
             if not isinstance(error, Exception) and (call.prompt or not call.away):
                 raise
+            if queue.finished >= batch[-1].seq:
+                raise  # a signal's handler, after the inputs were overwritten
             if call.away:
                 queue.singly = batch[-1].seq
             elif not isinstance(error, MemoryError):
@@ -113,7 +115,7 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
         node.value, on_engine = context.run(_compute_alone, node, threads)
     except BaseException as error:
         foreign = call.op.user_code or (call.away and not call.prompt)  # code that is not ours
-        if not (foreign or isinstance(error, Exception)):
+        if not (foreign or isinstance(error, Exception)) or queue.finished >= node.seq:
             raise
         if isinstance(error, Halt) and node.parts is not None:
             node.parts.halt = error

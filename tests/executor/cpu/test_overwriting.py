@@ -78,6 +78,24 @@ def test_an_input_that_is_dropped_is_still_read_as_it_was(gate, function, traced
 
 
 @pytest.mark.parametrize("steps", [1, 2])
+def test_a_signal_that_raises_after_an_update_does_not_repeat_it(monkeypatch, steps):
+    monkeypatch.setattr("eagerly._submitting.linger", lambda queue: None)  # so that the reader runs
+    run = eg.cpu._crew.Crew.run
+
+    def run_until_alarm(*arguments):
+        run(*arguments)
+        raise TimeoutError
+
+    x = eg.asarray(VALUES)
+    for _ in range(steps):
+        x += 1
+    monkeypatch.setattr(eg.cpu._crew.Crew, "run", run_until_alarm)
+    with pytest.raises(TimeoutError):
+        x.numpy()
+    assert np.array_equal(x.numpy(), VALUES + steps)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
 def test_ctrl_c_never_makes_an_update_happen_twice(monkeypatch, steps):
     monkeypatch.setattr("eagerly._submitting.linger", lambda queue: None)  # so that the reader runs
     x, total = eg.asarray(VALUES), 0
