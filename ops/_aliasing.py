@@ -265,6 +265,8 @@ def overwrite_now(
             forget_copies(held.array)
             quiet().run(write, held.array, *operands)
         except Exception:
+            if call.op.overwrite is None:  # an operator, which a signal may have found done
+                raise
             return False  # it fails again as a node, and then takes the way of every late error
         finally:
             base._source = held.array

@@ -122,3 +122,17 @@ def test_ctrl_c_never_makes_an_update_happen_twice(monkeypatch, steps):
         if next(points) <= point:
             break
     assert point > 10
+
+
+def test_a_signal_that_raises_after_an_operator_on_the_caller_does_not_repeat_it(monkeypatch):
+    combine = eg.ops._in_place._combine
+
+    def combine_until_alarm(*arguments):
+        combine(*arguments)
+        raise TimeoutError
+
+    monkeypatch.setattr(eg.ops._in_place, "_combine", combine_until_alarm)
+    x = eg.asarray([1.0])
+    with pytest.raises(TimeoutError):
+        x += 1
+    assert x.tolist() == [2]
