@@ -256,6 +256,8 @@ def overwrite_now(
     """Do `call` as `write(the array of base, *operands)`, on the caller, if nobody could tell."""
     if call.cost >= HAND_OFF_NS and not queue.synchronous:
         return False
+    if not (base._spec.contiguous or base._spec.dense):
+        return False  # `update` packs it, and a layout must not depend on timing
     start, held = _probes.logs and _probes.clock(), Overwriting(base._source, _kernels.own.lock)
     with held.lock:
         try:

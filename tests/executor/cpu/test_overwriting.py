@@ -136,3 +136,13 @@ def test_a_signal_that_raises_after_an_operator_on_the_caller_does_not_repeat_it
     with pytest.raises(TimeoutError):
         x += 1
     assert x.tolist() == [2]
+
+
+@pytest.mark.parametrize("write", ["x += 1", "x[0, 0] = 1"])
+def test_a_write_in_place_leaves_the_layout_that_any_write_does(write):
+    source = eg.asarray(VALUES)
+    scope = {"x": eg.stop_gradient((source * 2 + 1)[:40, :40])}
+    eg.current_executor().sync()
+    scope["x"].numpy()
+    exec(write, scope)
+    assert scope["x"].numpy().flags.c_contiguous
