@@ -50,7 +50,11 @@ def abandon_all(outcome: Callable[[Node], Failure]) -> None:
         queue.line.clear()
         queue.barriers.clear()
     for node in nodes:
-        if not node.done:
+        if node.call is not None and node.seq <= node.queue.finished and node.failure is None:
+            if node.parts is not None:
+                node.parts.settle(node)
+            node.done = True  # there is no going back, as it may have overwritten its inputs
+        elif not node.done:
             node.failure = outcome(node)
     _remove(nodes)
 

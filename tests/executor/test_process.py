@@ -150,6 +150,37 @@ def test_after_fork_the_child_computes_and_the_parent_goes_on(script):
 
 
 @posix_only
+def test_a_child_keeps_the_results_of_the_batch_that_fork_waited_for(script):
+    done = script("""
+        import warnings
+        from eagerly import _batches
+        warnings.simplefilter("ignore", DeprecationWarning)
+        eg.warm_up()
+        a, b = (eg.Variable(np.full(10**6, value)) for value in (1, 10))
+        computed, forked, compute = threading.Event(), threading.Event(), _batches.compute
+        def compute_and_wait(queue, *rest):
+            compute(queue, *rest)
+            eg._runner.computing.discard(queue)
+            computed.set()
+            forked.wait()
+        @eg.function
+        def step():
+            product, total = a * b, a + b
+            a.assign(product)
+            b.assign(total)
+        eg.current_executor().sync()
+        _batches.compute = compute_and_wait
+        step()
+        computed.wait()
+        if (child := os.fork()) == 0:
+            os._exit(int([a.numpy()[0], b.numpy()[0]] != [10, 11]))
+        forked.set()
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@posix_only
 def test_fork_during_a_threaded_product_on_a_worker(script):
     done = script("""
         import warnings
