@@ -29,7 +29,7 @@ class Parts:
     ) -> None:
         self.results = [whole.part() for _ in range(count)]
         self.variables = variables  # until it is queued
-        self.versions: Sequence[Any] = ()  # the inputs as they were queued
+        self.versions: Sequence[Any] = ()  # the inputs as queued, held until the caller takes them
         self.writes = [(whole.part(), access) for _, access in variables if access.writes]
         self.updated = [access.position for _, access in variables if not access.is_read]
         self.halt: Halt | None = None
@@ -49,7 +49,7 @@ class Parts:
             inputs = list(whole.inputs)
             for variable, access in self.variables:
                 inputs[access.position] = resolve(variable._source, whole.seq)
-            whole.inputs = self.versions = tuple(inputs)
+            whole.inputs, self.versions = tuple(inputs), inputs
 
     def write_variables(self) -> None:
         written = [variable for variable, access in self.variables if access.writes]

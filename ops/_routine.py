@@ -136,7 +136,8 @@ class Routine:
         node = new_node(current, call, sources)
         parts = Parts(node, len(specs), variables)
         submit(node)
-        return list(map(Tensor, parts.results, specs)), parts.versions or sources
+        queued, parts.versions = parts.versions, ()  # a hold would prevent overwriting
+        return list(map(Tensor, parts.results, specs)), queued or sources
 
     def _intercepted(self, current: Ambient, operands: list[Any]) -> Sequence[Tensor]:
         if current_tracer() is not None:

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -146,3 +147,25 @@ def test_a_write_in_place_leaves_the_layout_that_any_write_does(write):
     scope["x"].numpy()
     exec(write, scope)
     assert scope["x"].numpy().flags.c_contiguous
+
+
+def test_a_tape_keeps_the_version_of_a_variable_that_a_traced_call_replaced(monkeypatch):
+    v, submit = eg.Variable(VALUES), eg.ops._routine.submit
+
+    @eg.function
+    def step():
+        loss = eg.sum(v * v)
+        v.assign_add(100)
+        return loss
+
+    def submit_after_another_write(node):
+        writer = threading.Thread(target=lambda: v.assign(3).result())
+        writer.start()
+        writer.join()
+        submit(node)
+        eg.current_executor().sync()
+
+    monkeypatch.setattr(eg.ops._routine, "submit", submit_after_another_write)
+    with eg.GradientTape() as tape:
+        loss = step()
+    assert np.all(tape.gradient(loss, v).numpy() == 6)
