@@ -180,7 +180,14 @@ def flatten(program: Program, share: bool = False) -> Flat:
 
     outputs = splice(program, [~index for index in range(len(inputs))], None)
     flat = Program(tuple(inputs), tuple(instructions), tuple(outputs))
-    return Flat(flat, tuple(constants), tuple(sources))
+    # A body may ignore an operand, as an assignment does the old value, so more may have died.
+    live = sorted(at for at in _needed(flat) if at >= 0)
+    if len(live) < len(instructions):
+        place = {at: index for index, at in enumerate(live)}
+        kept = (instructions[at] for at in live)
+        moved = tuple((call, tuple(place.get(x, x) for x in slots)) for call, slots in kept)
+        flat = Program(flat.inputs, moved, tuple(place.get(x, x) for x in outputs))
+    return Flat(flat, tuple(constants), tuple(sources[at] for at in live))
 
 
 def _needed(program: Program) -> set[int]:

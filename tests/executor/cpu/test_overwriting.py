@@ -169,3 +169,18 @@ def test_a_tape_keeps_the_version_of_a_variable_that_a_traced_call_replaced(monk
     with eg.GradientTape() as tape:
         loss = step()
     assert np.all(tape.gradient(loss, v).numpy() == 6)
+
+
+@pytest.mark.parametrize("wrap", [eg.function, lambda function: function])
+def test_an_update_that_an_assignment_replaces_is_dropped(gate, caplog, wrap):
+    v, x = eg.Variable(VALUES), eg.asarray(VALUES)
+
+    def step(x):
+        v.assign_add(x)
+        v.assign(x * 3)
+
+    shut = gate()
+    wrap(step)(x)
+    shut.open()
+    assert np.array_equal(v.numpy(), VALUES * 3)
+    assert not caplog.text
