@@ -95,11 +95,19 @@ def _product(group: Program, shared: bool) -> Stage:
         port = Port(source, 0, itemsize, step, 0, tuple(outer_strides))
         operands.append(Operand(port, step, 0, core))
     loop = numpy_loop(np.matmul, (left.dtype, right.dtype))
+    if loop is not None and not all(_suits_blas(core, itemsize) for core in cores[:2]):
+        loop = attrs.evolve(loop, can_fail=True)  # NumPy copies it, and may run out of memory
     # Never on BLAS's threads: should it want them for a product after all, it would wait for ever.
     sharing = at.CREW if shared and not split.wakes_blas else at.NOBODY
     return Stage(
         grid, [Instruction(at.CALL, extent, operands, loop, skip=1, core=(m, n, p))], sharing
     )
+
+
+def _suits_blas(matrix: Sequence[tuple[int, int]], itemsize: int) -> bool:
+    """Whether a matrix, given as each axis's length and stride, is read where it lies."""
+    axes = sorted((stride, length) for length, stride in matrix if length > 1)
+    return len(axes) < 2 or (axes[0][0] == itemsize and axes[1][0] >= axes[0][1] * itemsize)
 
 
 @attrs.frozen

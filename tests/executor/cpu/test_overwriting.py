@@ -184,3 +184,16 @@ def test_an_update_that_an_assignment_replaces_is_dropped(gate, caplog, wrap):
     shut.open()
     assert np.array_equal(v.numpy(), VALUES * 3)
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "is_copied"), [(np.s_[:9, :9], False), (np.s_[:18:2, :18:2], True)]
+)
+def test_nothing_is_overwritten_beside_a_product_that_needs_memory(gate, key, is_copied):
+    x, matrix = eg.asarray(VALUES), eg.asarray(VALUES)[key]
+    before, shut = address(x), gate()
+    x += 1
+    product = matrix @ matrix.T
+    shut.open()
+    assert np.array_equal(product.numpy(), VALUES[key] @ VALUES[key].T)
+    assert (address(x) != before) == is_copied
