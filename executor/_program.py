@@ -180,14 +180,25 @@ def flatten(program: Program, share: bool = False) -> Flat:
 
     outputs = splice(program, [~index for index in range(len(inputs))], None)
     flat = Program(tuple(inputs), tuple(instructions), tuple(outputs))
-    # A body may ignore an operand, as an assignment does the old value, so more may have died.
-    live = sorted(at for at in _needed(flat) if at >= 0)
-    if len(live) < len(instructions):
-        place = {at: index for index, at in enumerate(live)}
-        kept = (instructions[at] for at in live)
-        moved = tuple((call, tuple(place.get(x, x) for x in slots)) for call, slots in kept)
-        flat = Program(flat.inputs, moved, tuple(place.get(x, x) for x in outputs))
-    return Flat(flat, tuple(constants), tuple(sources[at] for at in live))
+    return _pruned(Flat(flat, tuple(constants), tuple(sources)))
+
+
+def _pruned(flat: Flat) -> Flat:
+    """A body may ignore an operand, as an assignment does the old value, so more may have died."""
+    program = flat.program
+    read = (x for each in program.outputs for x in (each if isinstance(each, tuple) else (each,)))
+    live = sorted(at for at in _needed(program._replace(outputs=tuple(read))) if at >= 0)
+    if len(live) == len(program.instructions):
+        return flat
+    place = {at: index for index, at in enumerate(live)}
+
+    def moved(slots: Any) -> Any:
+        return tuple(map(moved, slots)) if isinstance(slots, tuple) else place.get(slots, slots)
+
+    kept = (program.instructions[at] for at in live)
+    instructions = tuple((call, moved(slots)) for call, slots in kept)
+    program = Program(program.inputs, instructions, moved(program.outputs))
+    return Flat(program, flat.constants, tuple(flat.sources[at] for at in live))
 
 
 def _needed(program: Program) -> set[int]:
