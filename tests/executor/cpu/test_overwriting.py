@@ -84,6 +84,7 @@ def test_a_signal_that_raises_after_an_update_does_not_repeat_it(monkeypatch, st
     run = eg.cpu._crew.Crew.run
 
     def run_until_alarm(*arguments):
+        monkeypatch.setattr(eg.cpu._crew.Crew, "run", run)
         run(*arguments)
         raise TimeoutError
 
