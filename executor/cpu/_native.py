@@ -12,6 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import _layout as at
@@ -50,6 +51,7 @@ def _operation(arity: int, emit: Callable[..., Any]) -> Any:
     typers = {
         1: lambda context, a: typed,
         2: lambda context, a, b: typed,
+        3: lambda context, a, b, c: typed,
         4: lambda context, a, b, c, d: typed,
         5: lambda context, a, b, c, d, e: typed,
         6: lambda context, a, b, c, d, e, f: typed,
@@ -107,7 +109,13 @@ def _emit_prefetch(builder: Any, address: Any) -> Any:
     return builder.call(prefetch, [pointer, small(0), small(2), small(1)])  # read, to L2, data
 
 
+def _emit_move(builder: Any, to: Any, source: Any, nbytes: Any) -> Any:
+    cgutils.raw_memmove(builder, _pointer(builder, to, 8), _pointer(builder, source, 8), nbytes, 1)
+    return nbytes
+
+
 _word, _prefetch = _operation(2, _word_at), _operation(1, _emit_prefetch)
+_move = _operation(3, _emit_move)
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
@@ -116,9 +124,6 @@ def _copy_items(load: Any, store: Any, size: int, source: int, step: int, to: in
         value = load(source)
         for index in range(n):
             store(to + index * size, value)
-    elif step == size:
-        for index in range(n):
-            store(to + index * size, load(source + index * size))
     else:
         for index in range(n):
             store(to + index * size, load(source + index * step))
@@ -144,7 +149,9 @@ def _copy(instruction: int, source: int, to: int, runs: int, n: int) -> int:
                 _copy_down(_load, _store, source + index * step, down, to + 8 * index, gap, runs)
         return 0
     for _ in range(runs):
-        if size == 4:
+        if step == size:
+            _move(to, source, n * size)
+        elif size == 4:
             _copy_items(_load32, _store32, 4, source, step, to, n)
         elif size == 8:
             _copy_items(_load, _store, 8, source, step, to, n)
