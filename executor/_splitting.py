@@ -38,7 +38,13 @@ def split_by_device(body: Body) -> Callable[..., Any]:
     """The plain form of such a body."""
     plan = cache(partial(_plan, body.program))
     keep_copies_of(body.constants)
-    return lambda *operands: _Run(body, plan(), operands).finish()
+
+    def run(*operands: Any) -> Any:
+        this = _Run(body, plan(), operands)
+        del operands  # a failure's traceback leads to this frame
+        return this.finish()
+
+    return run
 
 
 class _Run:
@@ -60,8 +66,9 @@ class _Run:
                 if index in self._errors:
                     self._blame(part, self._errors.pop(index))
             return self._body.pack(self._outputs())
-        finally:
-            self._errors.clear()  # whose frames hold this
+        finally:  # a failure's frames hold this, and must not pin the devices' memory
+            self._errors.clear()
+            self._values.clear()
 
     def _attempt(self, indices: list[int]) -> None:
         parts, readers, _ = self._plan

@@ -260,6 +260,16 @@ def test_a_failed_program_fails_only_the_op_to_blame(logger, gate):
     assert (before.tolist(), after.tolist(), bad.status.op) == ([2, 2], [3, 3], "exp")
 
 
+def test_a_failed_traced_call_pins_no_operand(logger):
+    x, freed = eg.ones(2, device=logger), threading.Event()
+    failed = eg.function(lambda a, index: eg.take(a + 1, index))(x, eg.asarray([9]))
+    with pytest.raises(IndexError):
+        failed.numpy()
+    weakref.finalize(x._current().buffer, freed.set)
+    del x
+    assert freed.wait(30)
+
+
 def test_a_device_that_gives_the_wrong_thing_fails_the_read(logger):
     logger.copy_out = lambda buffer: np.zeros(3)
     with pytest.raises(TypeError, match=rf"{logger} gave float64\[3\]"):
