@@ -35,6 +35,7 @@ _TILE_COLUMNS = 128  # where an operand is transposed, a squarer block reads who
 _SHARE_NS = 70_000  # a stage that takes this long is worth waking the crew for
 _SHARE_WITH_BLAS_NS = 200_000  # more, as a BLAS thread that has lost its core must be waited for
 _MAX_KEPT = 8  # roughly, how many gathered operands stay in scratch memory for later readers
+_MAX_KEPT_BYTES = at.SCRATCH_BYTES // 8  # one merged loop may gather twenty long rows
 _SLOW_WITH_SCALARS = (np.maximum, np.minimum)  # NumPy's loops are, by several times
 
 
@@ -297,7 +298,8 @@ class _Sweep:
         """`_fetch`, once for all of a value's readers."""
         key = slot, dtype, narrow
         if key not in self._forms:
-            until = self._last_uses[slot] if len(self._held) < _MAX_KEPT else self._now
+            has_room = len(self._held) < _MAX_KEPT and self._scratch_bytes < _MAX_KEPT_BYTES
+            until = self._last_uses[slot] if has_room else self._now
             value = self._fetch(self._values[slot], dtype, narrow, until)
             if until == self._now:
                 return value

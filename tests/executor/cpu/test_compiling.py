@@ -11,6 +11,7 @@ from eagerly._call import bind
 from eagerly._op import Kind, registry
 from eagerly._spec import spec_of
 from eagerly._terms import operand, term_of
+from tests.merging import merging_at_once
 
 UFUNCS = [op for op in registry.values() if op.kind is Kind.ELEMENTWISE and op.ufunc]
 
@@ -82,3 +83,18 @@ def test_a_hot_plan_is_merged_in_the_background_and_keeps_its_bits(compiling):
         assert step(x).numpy().tobytes() == first.tobytes()
         eg.cpu.finish_loading()
     assert len(compiling._addresses) > before or not compiling.has_room()
+
+
+def test_merged_loops_that_gather_many_long_rows_stay_within_scratch_memory():
+    values = np.arange(2 * 8192.0).reshape(2, -1)
+    whole = eg.asarray(values)
+
+    @eg.function
+    def choose(parts):
+        total = eg.sum(parts[0] + 1, axis=-1)
+        triples = [parts[at : at + 3] for at in range(0, len(parts), 3)]
+        return total, *[eg.where(*triple[::step]) for step in (1, -1) for triple in triples]
+
+    with merging_at_once():
+        last = choose([whole[:, ::2] for _ in range(141)])[-1].numpy()
+    assert np.array_equal(last, values[:, ::2])
