@@ -15,6 +15,7 @@ from ._ambient import Ambient, ambient, quiet
 from ._call import Call
 from ._device import holds_devices, serving
 from ._failures import Failure, logger
+from ._kernels import own
 from ._node import Event, Node, count_references
 from ._op import Kind
 from ._placement import run_on
@@ -195,7 +196,8 @@ def _compute_alone(node: Node, threads: int) -> tuple[Any, int]:
         return call.run(*node.inputs), 0
     if call.op.overwrite is not None and only_reader(node):
         forget_copies(node.inputs[0])
-        return call.op.overwrite(*node.inputs, **call.attrs), 0
+        with own.lock:  # or a forked child could get half of the write
+            return call.op.overwrite(*node.inputs, **call.attrs), 0
     spares = None
     if call.output.nbytes >= MIN_HEIR_BYTES and (call.batchable or call.body is not None):
         holders = count_references(node.inputs)

@@ -198,3 +198,17 @@ def test_nothing_is_overwritten_beside_a_product_that_needs_memory(gate, key, is
     shut.open()
     assert np.array_equal(product.numpy(), VALUES[key] @ VALUES[key].T)
     assert (address(x) != before) == is_copied
+
+
+def test_fork_waits_for_a_queued_write_in_place(gate, monkeypatch):
+    x, shut, held = eg.asarray(VALUES), gate(), []
+    x[:9] = 1
+
+    def follow(array, path):
+        held.append(eg._kernels.own.lock._is_owned())
+        return array
+
+    monkeypatch.setattr(eg.ops._indexing, "follow", follow)
+    shut.open()
+    assert x.numpy()[8, 8] == 1
+    assert held == [True]
