@@ -34,11 +34,11 @@ def _bytes_of(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-def _move(lane: Lane, target: int, source: int, size: int) -> Any:
-    runtime, event = cupy.cuda.runtime, new_event()
+def _move(lane: Lane, target: int, source: int, size: int, event: Any) -> None:
+    """The pinned memory must be held already, since Ctrl-C may strike as this returns."""
+    runtime = cupy.cuda.runtime
     runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, lane.stream.ptr)
     event.record(lane.stream)
-    return event
 
 
 def upload(lane: Lane, array: Array) -> Buffer:
@@ -52,7 +52,8 @@ def upload(lane: Lane, array: Array) -> Buffer:
             moving.popleft()
         piece = _pinned(min(_PIECE, source.size - start))
         piece[:] = source[start : start + _PIECE]
-        moving.append((_move(lane, buffer.address + start, piece.ctypes.data, piece.size), piece))
+        moving.append((event := new_event(), piece))
+        _move(lane, buffer.address + start, piece.ctypes.data, piece.size, event)
     return buffer
 
 
@@ -67,8 +68,8 @@ def download(lane: Lane, buffer: Buffer) -> Array:
     lane.hold(moving)
     for start in range(0, target.size, _PIECE):
         piece = _pinned(min(_PIECE, target.size - start))
-        event = _move(lane, piece.ctypes.data, packed.address + start, piece.size)
-        moving.append((event, piece, start))
+        moving.append((event := new_event(), piece, start))
+        _move(lane, piece.ctypes.data, packed.address + start, piece.size, event)
         while moving and (len(moving) == _PIECES or start + _PIECE >= target.size):
             event, piece, at = moving[0]
             wait(event)

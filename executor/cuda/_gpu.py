@@ -18,9 +18,9 @@ class Gpu(Device):
 
     def __init__(self, index: int) -> None:
         self.name, self.dlpack_device = f"cuda:{index}", (DLPACK_CUDA, index)
-        self._lanes = Lanes(index)
         # So the default `in_flight_bytes` is a quarter of the card's memory.
         self.byte_weight = min(2**32 / cupy.cuda.Device(index).mem_info[1], 1)
+        self._lanes = Lanes(index, self.byte_weight)
 
     def copy_in(self, array: Array, /) -> Buffer:
         if not array.ndim:
@@ -28,23 +28,20 @@ class Gpu(Device):
         return self._lanes.pair()[1].run(_copies.upload, array)
 
     def copy_out(self, buffer: Buffer, /) -> Array:
-        return self._lanes.pair()[1].run(_copies.download, buffer)
+        lane = self._lanes.pair()[1]
+        array = lane.run(_copies.download, buffer)
+        wait(lane.last)
+        self._lanes.release()  # or the last value to be read would outlive its tensor
+        return array
 
     def run(self, program: Program, inputs: Sequence[Any], /) -> Sequence[Any]:
         return self._lanes.pair()[0].run(_running.run, program, inputs)
 
     def finish(self) -> None:
-        for event in self._last_events():
-            wait(event)
-        self._lanes.release()
+        self._lanes.finish(wait)
 
     def finishes_soon(self) -> bool:
-        finished = all(map(passes_soon, self._last_events()))
-        self._lanes.release()
-        return finished
-
-    def _last_events(self) -> list[Any]:
-        return [lane.last for lane in self._lanes.pair() if lane.last is not None]
+        return self._lanes.finish(passes_soon)
 
     def to_dlpack(self, buffer: Buffer, /, *, copy: bool | None, **options: Any) -> Any:
         backwards = min(buffer.spec.strides, default=0) < 0  # which PyTorch cannot take
@@ -64,7 +61,13 @@ class Gpu(Device):
 
     def from_dlpack(self, producer: Any, /, *, copy: bool | None) -> tuple[Buffer, Spec]:
         def adopt(lane: Lane) -> Buffer:
-            buffer = _copies.from_cupy(lane, cupy.from_dlpack(capsule), foreign=True)
+            array = cupy.from_dlpack(capsule)
+            if array.dtype.kind not in "biufc":
+                raise TypeError(f"from_dlpack: a tensor cannot have the dtype {array.dtype}")
+            # A kernel that met it would end the CUDA context, for every library in the process.
+            if array.data.ptr % array.dtype.alignment:
+                raise BufferError(f"from_dlpack: the memory is not aligned for {array.dtype}")
+            buffer = _copies.from_cupy(lane, array, foreign=True)
             if not copy:
                 return buffer
             lane.hold(buffer)

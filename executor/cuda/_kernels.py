@@ -12,6 +12,7 @@ from itertools import groupby
 import attrs
 
 from .._call import Call
+from .._device import holds_devices
 from .._fusion import fuse
 from .._op import MAPS, Kind
 from .._program import Program
@@ -46,6 +47,7 @@ class Kernel:
     pointers: tuple[Pointer, ...]
 
 
+@holds_devices
 @lru_cache(maxsize=8192)
 def covers(call: Call) -> bool:
     kind = call.op.kind

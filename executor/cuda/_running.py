@@ -11,6 +11,7 @@ import numpy as np
 
 from .._ambient import strict_errstate
 from .._call import PART, Call, view_offset
+from .._device import holds_devices
 from .._matmul import split_product
 from .._op import Kind, registry
 from .._program import Program
@@ -25,6 +26,7 @@ from ._table import Table
 logger = logging.getLogger("eagerly.cuda")
 
 
+@holds_devices
 @lru_cache(maxsize=256)
 def _plan(program: Program, strict: bool) -> list[Step[Table]]:
     """With `strict`, floating-point errors must raise, and a GPU keeps no flags for them."""

@@ -4,12 +4,14 @@ CuPy's pool gives freed memory only to the stream that it was allocated on, behi
 own work. So a stream that reads another's memory holds on to it until it has done so.
 """
 
+import math
+import os
 import threading
 import time
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 import cupy
@@ -31,6 +33,7 @@ class Block:
     memory: Any  # CuPy's pointer, which frees it
     lane: "Lane | None"  # None if it is another library's
     written: Any  # an event; None once it is known to have passed
+    nbytes: int
 
 
 @attrs.define(eq=False)
@@ -61,8 +64,18 @@ def passes_soon(event: Any) -> bool:
 
 
 def wait(event: Any) -> None:
-    if not passes_soon(event):
+    if passes_soon(event):
+        return
+    if threading.current_thread() is not threading.main_thread():
         event.synchronize()
+    while not event.done:  # which Ctrl-C can end
+        time.sleep(_POLL_SECONDS)
+
+
+class _Hold(NamedTuple):
+    until: Any  # an event
+    things: object
+    borrowed: int = 0  # its stream's count, as of that event
 
 
 class Lane:
@@ -74,8 +87,9 @@ class Lane:
             self.stream = cupy.cuda.Stream(non_blocking=True)
         self.last: Any = None  # the event behind all that has been run
         self.graphs: OrderedDict[object, Any] = OrderedDict()
-        self._lock = threading.Lock()  # guards the stream, the graphs and the two below
+        self._lock = threading.Lock()  # guards the stream, the graphs and the three below
         self._ending: Any = None
+        self._borrowed = 0  # bytes, over all its calls
         self._held: list[object] = []
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -90,9 +104,9 @@ class Lane:
                 finally:
                     self._ending.record(self.stream)
                     self.last = self._ending
-                    if self._held:
-                        self.lanes.hold(self, self._ending, self._held)
-                    self._held = []
+                    held, self._held = self._held, []
+                    if held:
+                        self.lanes.hold(self, _Hold(self._ending, held, self._borrowed))
 
     def hold(self, thing: object) -> None:
         """Keep `thing` alive until the GPU has done the present call's work."""
@@ -103,6 +117,7 @@ class Lane:
         block = buffer.block
         if block is not None and block.lane is not self:
             self._held.append(block)
+            self._borrowed += block.nbytes
             if (written := block.written) is not None:
                 if written.done:
                     block.written = None
@@ -114,38 +129,77 @@ class Lane:
 
     def adopt(self, memory: Any, spec: Spec, foreign: bool = False) -> Buffer:
         """A buffer of memory that the present call's work makes ready."""
-        return Buffer(spec, Block(memory, None if foreign else self, self._ending), memory.ptr)
+        block = Block(memory, None if foreign else self, self._ending, spec.nbytes)
+        return Buffer(spec, block, memory.ptr)
+
+
+Pair: TypeAlias = tuple[Lane, Lane]
 
 
 class Lanes:
     """The streams of one GPU: for each executor, one that computes and one that copies."""
 
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self._pairs = weakref.WeakKeyDictionary[object, tuple[Lane, Lane]]()
+    def __init__(self, index: int, byte_weight: float) -> None:
+        self.index, self._byte_weight, self._pid = index, byte_weight, os.getpid()
+        # With each owner's pair, what makes it spare.
+        self._pairs = weakref.WeakKeyDictionary[object, tuple[Pair, Callable[[], object]]]()
         # Streams outlive their executors, since the pool keeps memory for each stream that it saw.
-        self._spare: list[tuple[Lane, Lane]] = []
-        self._holds: dict[Lane | None, deque[tuple[Any, object]]] = {}
-        self._lock = threading.RLock()  # guards those three
+        self._spare: list[Pair] = []
+        self._all: list[Lane] = []
+        self._holds: dict[Lane | None, deque[_Hold]] = {}
+        self._lock = threading.RLock()  # guards those four
         self.returned: deque[object] = deque()  # blocks that other libraries may still be reading
 
-    def pair(self) -> tuple[Lane, Lane]:
+    def pair(self) -> Pair:
         """Those of the executor that is being served, or else of this thread."""
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                f"cuda:{self.index} cannot be used after fork; start the process with `spawn`"
+            )
         owner = serving.get() or threading.current_thread()
-        if (pair := self._pairs.get(owner)) is None:
+        if (owned := self._pairs.get(owner)) is None:
             with self._lock:
-                pair = self._spare.pop() if self._spare else (Lane(self), Lane(self))
-                pair = self._pairs.setdefault(owner, pair)
-            weakref.finalize(owner, self._spare.append, pair).atexit = False
-        return pair
+                owned = self._pairs.get(owner) or self._give_pair(owner)
+        return owned[0]
 
-    def hold(self, lane: Lane | None, until: Any, things: object) -> None:
+    def _give_pair(self, owner: object) -> tuple[Pair, Callable[[], object]]:
+        if not self._spare:
+            self._all += (pair := (Lane(self), Lane(self)))
+            self._spare.append(pair)
+        pair = self._spare.pop()
+        give_back = weakref.finalize(owner, self._spare.append, pair)
+        give_back.atexit = False
+        self._pairs[owner] = pair, give_back
+        return pair, give_back
+
+    def finish(self, passes: Callable[[Any], bool | None]) -> bool:
+        """Wait, by `passes`, for the executor's streams. A closed one then gives them up."""
+        queue = serving.get()
+        if queue is None or os.getpid() != self._pid:  # the work is the parent's
+            return True
+        pair, give_back = self._pairs.get(queue) or ((), None)
+        if any(lane.last is not None and passes(lane.last) is False for lane in pair):
+            return False
+        if give_back is not None and queue.closed and not queue.nodes:
+            self._pairs.pop(queue, None)
+            give_back()
+        self.release()
+        return True
+
+    def hold(self, lane: Lane, hold: _Hold) -> None:
+        """Nodes settle ahead of the GPU, so this is what bounds the memory that their work pins."""
+        queue = serving.get()
+        limit = ((queue and queue.byte_limit) or math.inf) / self._byte_weight
         with self._lock:
             holds = self._holds.setdefault(lane, deque())
-            holds.append((until, things))
-            oldest = holds[0][0] if len(holds) > _MAX_HOLDS else None
-        if oldest is not None:
-            wait(oldest)
+            holds.append(hold)
+            last_due = None
+            for at, each in enumerate(holds):
+                if len(holds) - at <= _MAX_HOLDS and hold.borrowed - each.borrowed <= limit:
+                    break
+                last_due = each.until
+        if last_due is not None:
+            wait(last_due)
 
     def release(self) -> None:
         """Let go of what no stream reads any more."""
@@ -157,25 +211,30 @@ class Lanes:
                     cupy.cuda.runtime.setDevice(self.index)
                     _driver.record_behind_every_stream(event := new_event())
                 blocks = [self.returned.popleft() for _ in range(count)]
-                self._holds.setdefault(None, deque()).append((event, blocks))
+                self._holds.setdefault(None, deque()).append(_Hold(event, blocks))
             for lane, holds in tuple(self._holds.items()):
-                while holds and holds[0][0].done:
+                while holds and holds[0].until.done:
                     holds.popleft()
                 if not holds:
                     del self._holds[lane]
 
     def with_memory(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call `function`; and if memory runs out, once more when no stream holds any."""
-        try:
-            return function(*arguments)
-        except cupy.cuda.memory.OutOfMemoryError:
-            self.release()
-            with self._lock:
-                events = [holds[-1][0] for holds in self._holds.values() if holds]
+        """Call `function`; and if memory runs out, once more when no stream or graph holds any."""
+        for is_last in False, True:
+            try:
+                return function(*arguments)
+            except cupy.cuda.memory.OutOfMemoryError as error:
+                message = str(error)  # as a context, its frames would pin the operands
+            if not is_last:
+                self._release_all()
+        raise MemoryError(f"cuda:{self.index}: {message}")
+
+    def _release_all(self) -> None:
+        self.release()
+        with self._lock:
+            events = [holds[-1].until for holds in self._holds.values() if holds]
+            for lane in self._all:
+                lane.graphs = OrderedDict()  # its runner may be using the old one
         for event in events:
             wait(event)
         self.release()
-        try:
-            return function(*arguments)
-        except cupy.cuda.memory.OutOfMemoryError as error:
-            raise MemoryError(f"cuda:{self.index}: {error}") from None

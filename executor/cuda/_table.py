@@ -31,7 +31,8 @@ class Table:
 
     def run(self, lane: Lane, buffers: list[Buffer], arena: Spec | None) -> None:
         self._runs += 1
-        replay = lane.graphs.pop(self, None)  # so one that is interrupted half updated is dropped
+        graphs = lane.graphs
+        replay = graphs.pop(self, None)  # so one that is interrupted half updated is dropped
         if replay is None:
             scratch = [lane.allocate(arena)] if arena else []
             launches = self._launches(lane, buffers + scratch)
@@ -41,10 +42,10 @@ class Table:
                     _driver.launch(*each, lane.stream)
                 return
             replay, self._runs = _Replay(launches, buffers, scratch), 0
-            if len(lane.graphs) >= _MAX_GRAPHS:
-                lane.graphs.popitem(last=False)
+            if len(graphs) >= _MAX_GRAPHS:
+                graphs.popitem(last=False)
         replay.run(self, buffers, lane)
-        lane.graphs[self] = replay
+        graphs[self] = replay
 
     def _launches(self, lane: Lane, buffers: Sequence[Buffer]) -> list[tuple[Any, int, Any]]:
         words = [array("q", (*kernel.words, 0)) for kernel in self.kernels]

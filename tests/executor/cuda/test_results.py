@@ -67,12 +67,14 @@ def test_every_op_in_every_layout(op):
         label = f"{op.name} of {[(a.dtype, a.shape, a.strides) for a in arrays]} with {attrs}"
         expected = examples.as_tuple(apply(op, *map(constant, arrays), **attrs))
         with eg.device("cuda:0"):
-            got = examples.as_tuple(apply(op, *map(there, arrays), **attrs))
+            got = examples.as_tuple(apply(op, *(operands := list(map(there, arrays))), **attrs))
         assert all(tensor.device == "cuda:0" for tensor in got)
         ulps = 0 if op.name.startswith("random_") else 256
         values = (rebuilt(op.name, [x.numpy() for x in each]) for each in (got, expected))
         for pair in zip(*values, strict=True):
             assert_close(*pair, label, ulps, arrays)
+        for operand, array in zip(operands, arrays, strict=True):
+            np.testing.assert_array_equal(operand.numpy(), array, f"an operand of {label}")
 
 
 @pytest.mark.parametrize("op", rules.OPS, ids=lambda op: op.name)

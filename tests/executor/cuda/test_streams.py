@@ -2,6 +2,11 @@
 
 import asyncio
 import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +14,7 @@ import pytest
 
 import eagerly as eg
 from eagerly._handle import wait_for
+from tests.servers import eventually
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -48,8 +54,7 @@ def stall(gpu, cupy, no_leftovers):
     def start(target):
         if isinstance(target, eg.Executor):
             with target.scope():
-                launched(eg.ones(2, device=gpu))
-            target = gpu._lanes._pairs[target._queue][0].stream
+                target = wait_for(eg.ones(2, device=gpu)._current()).buffer.block.lane.stream
         with target:
             kernel((1,), (1,), (flags.ctypes.data,))
         return lambda: flags.fill(1)
@@ -158,6 +163,154 @@ def test_running_out_of_memory_fails_that_node_and_its_dependents(x, gpu, gate):
     np.testing.assert_array_equal((before + after).numpy(), 3 * DATA + 1)
 
 
+@pytest.fixture
+def pool(cupy):
+    """CuPy's, with nothing left in it that is about to be freed."""
+    gc.collect()
+    for _ in range(2):
+        eg.ones(2, device="cuda:0").numpy()
+        cupy.cuda.runtime.deviceSynchronize()
+        eg.sync()
+    gc.disable()
+    yield cupy.get_default_memory_pool()
+    gc.enable()
+    cupy.get_default_memory_pool().set_limit(0)
+
+
+def test_a_tensor_that_has_been_read_is_freed_when_it_is_dropped(gpu, pool):
+    before = pool.used_bytes()
+    (eg.asarray(DATA, device=gpu) + 1).numpy()
+    eventually(lambda: pool.used_bytes() < before + DATA.nbytes)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, eg.function], ids=["plain", "traced"])
+@pytest.mark.parametrize("combine", [eg.add, eg.matmul, lambda a, b: eg.tile(a, (1, b.size))])
+def test_running_out_of_memory_pins_no_operand(gpu, pool, wrap, combine):
+    before = pool.used_bytes()
+    y = eg.ones((2**20, 1), device=gpu)
+    failed = wrap(lambda a: combine(a + 1, a.T))(y)
+    with pytest.raises(MemoryError):
+        eg.sync()
+    del y
+    eg.sync()
+    eventually(lambda: pool.used_bytes() < before + 2**20)
+    assert failed.status.code is eg.Code.RESOURCE_EXHAUSTED
+
+
+@pytest.mark.parametrize("function", [eg.sort, eg.argsort, eg.unique_values, eg.fft.rfft])
+def test_running_out_of_memory_inside_cupy_gives_no_wrong_result(gpu, pool, function):
+    array = np.random.default_rng(0).permutation(2**20).astype("f8")
+    expected, y, failures = function(array).numpy(), eg.asarray(array, device=gpu), 0
+    for room in range(0, 80 << 20, 4 << 20):
+        eg.sync()
+        pool.free_all_blocks()
+        pool.set_limit(pool.total_bytes() + room)
+        try:
+            np.testing.assert_allclose(function(y).numpy(), expected, atol=1e-3)
+        except MemoryError:
+            failures += 1
+    assert failures < 20
+
+
+def test_graphs_give_up_their_memory_before_an_op_runs_out(gpu, pool):
+    @eg.function
+    def step(a):
+        for _ in range(3):
+            a = eg.nn.softmax(a)
+        return a[0, 0] + 1
+
+    y = eg.ones((1024, 1024), dtype="f4", device=gpu)
+    for _ in range(4):
+        float(step(y))
+    eg.sync()
+    kept = pool.used_bytes()
+    with pytest.raises(MemoryError):
+        eg.ones(2**40, device=gpu).numpy()
+    assert pool.used_bytes() <= kept - y.nbytes
+
+
+def test_a_closed_executor_leaves_its_memory_to_the_next(gpu, pool):
+    pool.free_all_blocks()
+    before, executors = pool.total_bytes(), [eg.Executor() for _ in range(20)]
+    for executor in executors:
+        with executor:
+            total = eg.sum(eg.ones(2**26, dtype="u1", device=gpu))
+        del total
+    assert pool.total_bytes() < before + 4 * 2**26
+
+
+def test_work_that_waits_on_the_gpu_pins_no_more_than_the_limit(x, gpu, pool, stall):
+    executor = eg.Executor(in_flight_bytes=int(4 * DATA.nbytes * gpu.byte_weight))
+    resume, before = stall(executor), pool.used_bytes()
+
+    def feed():
+        with executor.scope():
+            for _ in range(40):
+                launched(eg.asarray(DATA, device=gpu) + 1)
+
+    with ThreadPoolExecutor(1) as thread:
+        with pytest.raises(TimeoutError):
+            thread.submit(feed).result(0.5)
+        assert pool.used_bytes() <= before + 8 * DATA.nbytes
+        resume()
+
+
+def test_ctrl_c_ends_a_wait_for_the_gpu(x, stall):
+    y, executor = eg.astype(x, "c8"), eg.current_executor()
+    expected = eg.exp(y).numpy()
+    resume = stall(executor)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        result = eg.exp(y)  # which goes by the host, on the thread that waits for it
+        result.numpy()
+    with pytest.raises(TimeoutError):  # so it did not end with the stall
+        executor.sync(0.1)
+    resume()
+    np.testing.assert_array_equal(result.numpy(), expected)
+
+
+def test_a_forked_child_is_refused_the_gpu_and_keeps_the_cpu():
+    script = """if True:
+        import os, eagerly as eg
+        x = eg.ones(9, device="cuda:0") + 1
+        eg.wait([x])
+        if not os.fork():
+            print(float(eg.sum(eg.ones(2**20))), eg.sync())
+            for use in x.numpy, (x + 1).numpy:
+                try:
+                    use()
+                except RuntimeError as error:
+                    print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        print(float(eg.sum(x)))
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    refusal = "cuda:0 cannot be used after fork; start the process with `spawn`"
+    assert done.stdout.splitlines() == ["1048576.0 None", refusal, refusal, "18.0"], done.stderr
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: eg.cumulative_sum(eg.reshape(a, (-1,))),
+        lambda a: eg.cumulative_sum(a, axis=1),
+        lambda a: a @ a.T,
+        lambda a: a @ a[0],
+        lambda a: eg.abs(eg.fft.rfft(a)),
+    ],
+    ids=["scan", "row scans", "product", "vector product", "fft"],
+)
+def test_other_streams_work_does_not_change_a_result(gpu, function):
+    y = eg.asarray(np.random.default_rng(0).standard_normal((64, 2**16), "f4"), device=gpu)
+    expected, results = function(y).numpy(), []
+    for executor in [eg.Executor() for _ in range(8)] * 4:
+        with executor.scope():
+            results.append(function(y))
+    assert all(np.array_equal(result.numpy(), expected) for result in results)
+
+
 def test_more_elements_than_32_bits_can_count(gpu, cupy):
     if cupy.cuda.Device(0).mem_info[0] < 2**34:
         pytest.skip("the GPU has too little memory")
@@ -211,6 +364,21 @@ def test_dlpack_exports_scalars_views_and_to_the_host(x, gpu, torch):
     np.testing.assert_array_equal(np.from_dlpack(x, device="cpu"), DATA)
     with pytest.raises(BufferError, match="without a copy"):
         x[::-1].__dlpack__(copy=False)
+
+
+def test_dlpack_imports_any_layout_and_refuses_what_no_kernel_can_read(cupy, torch):
+    base = cupy.asarray(DATA).reshape(256, -1)
+    for theirs in base[::-1, 3::2], base[:0], base[1, 2], cupy.broadcast_to(base[3], base.shape):
+        for copy in None, True:
+            ours = eg.from_dlpack(theirs, copy=copy)
+            np.testing.assert_array_equal(ours.numpy(), theirs.get())
+            np.testing.assert_array_equal(
+                eg.sort(eg.reshape(ours, -1)), np.sort(theirs.get(), None)
+            )
+    with pytest.raises((TypeError, BufferError), match=r"dtype|float"):
+        eg.from_dlpack(torch.ones(3, dtype=torch.bfloat16, device="cuda"), copy=True)
+    with pytest.raises(BufferError, match="not aligned"):
+        eg.from_dlpack(cupy.zeros(9, "u1")[1:].view("f4"))
 
 
 def test_a_consumers_stream_waits_for_ours(x, cupy, torch, stall):
