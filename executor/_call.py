@@ -43,13 +43,6 @@ _FUSING_NS = 60_000  # an elementwise op is queued sooner, since it may then be 
 PYTHON_CALL_NS = 500
 _MAY_THREAD_BYTES = 2**14  # BLAS and LAPACK keep smaller operands to one thread
 
-shortcuts: dict[Op, Callable[..., Callable[..., Any] | None]] = {}
-"""`(*specs, **attrs)` gives None, or a function of NumPy arrays that beats the op's reference.
-
-It makes its choices once for a signature. Its results have the reference's bits, or for a
-composite, its decomposition's.
-"""
-
 
 @define(eq=False, repr=False)
 class Call:
@@ -142,7 +135,7 @@ def _bind_body(op: Op, inputs: tuple[Spec, ...], attributes: Attrs, body: Body) 
     if any(each.away for each in calls):
         call.run = call.quick = split_by_device(body)
         call.away, call.batchable = True, False
-    elif inline and op in shortcuts and (shortcut := shortcuts[op](*inputs, **attributes)):
+    elif inline and op.shortcut and (shortcut := op.shortcut(*inputs, **attributes)):
         call.run = call.quick = _conforming(shortcut, body.output, op)
     return call
 
@@ -232,7 +225,7 @@ def _plain_form(
         compute: Callable[..., Any] = partial(op.ufunc.reduce, **settings)
         if inputs[0].contiguous:
             return compute
-    elif op in shortcuts and (shortcut := shortcuts[op](*inputs, **attributes)):
+    elif op.shortcut and (shortcut := op.shortcut(*inputs, **attributes)):
         compute = shortcut
     else:
         function = op.reference or op.formula

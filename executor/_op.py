@@ -47,6 +47,9 @@ class Op:
         reference: `(*arrays, **attrs)` computes the result with NumPy. A view's must only rearrange
             strides and must give an array. Casts and ops with a ufunc need none. A
             composite's is only what the tests hold it to.
+        shortcut: `(*specs, **attrs)` gives None, or a function of NumPy arrays that beats
+            `reference` by making its choices once for a signature. Its results have the reference's
+            bits. A composite's has its decomposition's, and only serves calls that are cheap.
         decomposition: a composite as a function of tensors.
         formula: instead of a ufunc, correctly rounded arithmetic and `np.where`, which NumPy runs
             on arrays and the back ends compile. Its operands all have the result's dtype.
@@ -71,6 +74,7 @@ class Op:
     kind: Kind
     rule: Callable[..., Any] | None = None
     reference: Callable[..., Any] | None = None
+    shortcut: Callable[..., Callable[..., Any] | None] | None = None
     decomposition: Callable[..., Any] | None = None
     ufunc: np.ufunc | None = None
     formula: Callable[..., Any] | None = None

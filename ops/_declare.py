@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from .._call import shortcuts
 from .._op import Kind, Op, register, registry
 from .._spec import DType, Shape, Spec
 from ._axes import int_tuple
@@ -21,14 +20,8 @@ LIGHT = 5.0  # a short scalar function, as hypot is
 DEAR = 10.0  # a scalar function, as tan is
 
 
-def declare(
-    name: str, kind: Kind, shortcut: Callable[..., Any] | None = None, **options: Any
-) -> Op:
-    """`_call.shortcuts` says what a shortcut is."""
-    op = register(Op(name, kind, **options))
-    if shortcut is not None:
-        shortcuts[op] = shortcut
-    return op
+def declare(name: str, kind: Kind, **options: Any) -> Op:
+    return register(Op(name, kind, **options))
 
 
 _user_names: set[str] = set()
