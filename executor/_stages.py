@@ -87,7 +87,7 @@ def lay_out(
     """`step` with a table, made of its buffers' specs, how many are read, and its bound stages."""
     program, feeds = whole.extract(step.members, step.results)
     outer = [*step.members, *reversed(feeds)]  # by slot
-    roots, offsets = _resolve_views(program)
+    roots, offsets = resolve_views(program)
     groups = group(program)
     home = {at: position for position, members in enumerate(groups) for at in members}
     last_reader: dict[int, int] = {}  # for each value that must reach memory
@@ -182,7 +182,7 @@ def _heirs(
     return heirs
 
 
-def _resolve_views(program: Program) -> tuple[dict[int, int], dict[int, int]]:
+def resolve_views(program: Program) -> tuple[dict[int, int], dict[int, int]]:
     """For each view, the value whose memory it shares and how many bytes in it starts."""
     roots, offsets = dict[int, int](), dict[int, int]()
     for at, (call, slots) in enumerate(program.instructions):

@@ -28,7 +28,7 @@ _UFUNCS = _names(
 )
 _PLAIN = _names(
     """all any astype broadcast_to concatenate conj copy cumulative_prod cumulative_sum diagonal
-    empty_like fill flip imag pad real repeat swapaxes transpose view where zeros_like"""
+    empty_like fill flip imag pad real repeat swapaxes transpose where zeros_like"""
 )
 # CuPy has its own ideas of where NaN and complex numbers sort, and takes tiny numbers for zero.
 _ORDERING = _names("argmax argmin isin min nonzero unique")
@@ -252,6 +252,13 @@ def _reshape(x: Any, shape: Any, copy: bool | None = None) -> Any:
     return result
 
 
+def _view(x: Any, dtype: Any) -> Any:
+    result = x.view(dtype)
+    if any(nbytes % result.itemsize for nbytes in (result.data.ptr, *result.strides)):
+        raise NeedsHost("a view is not aligned")
+    return result
+
+
 _ADAPTED: dict[str, Callable[..., Any]] = {
     "argsort": _argsort,
     "cholesky": _cholesky,
@@ -263,4 +270,5 @@ _ADAPTED: dict[str, Callable[..., Any]] = {
     "svdvals": lambda x: _linalg(cupy.linalg.svd, x, compute_uv=False),
     "take": _take,
     "take_along_axis": _take_along_axis,
+    "view": _view,
 }

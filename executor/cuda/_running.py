@@ -16,7 +16,7 @@ from .._matmul import split_product
 from .._op import Kind, registry
 from .._program import Program
 from .._spec import UNKNOWN, Array, Spec, spec_like, spec_of
-from .._stages import Step, lay_out, steps_of
+from .._stages import Step, lay_out, resolve_views, steps_of
 from ._copies import copied, download, from_cupy, laid_out, to_cupy, upload
 from ._guarded import Guarded, NeedsHost
 from ._kernels import covers, groups_of, lower
@@ -28,17 +28,25 @@ logger = logging.getLogger("eagerly.cuda")
 
 @holds_devices
 @lru_cache(maxsize=256)
-def _plan(program: Program, strict: bool) -> list[Step[Table]]:
-    """With `strict`, floating-point errors must raise, and a GPU keeps no flags for them."""
+def _plan(program: Program, strict: bool) -> tuple[list[Step[Table]], set[int]]:
+    """The steps, and the inputs that are viewed as another dtype.
+
+    With `strict`, floating-point errors must raise, and a GPU keeps no flags for them.
+    """
     with_table = partial(lay_out, group=groups_of, lower=lower, make_table=Table)
-    return steps_of(program, (lambda call: False) if strict else covers, with_table)
+    roots = resolve_views(program)[0].items()
+    retyped = {x for at, x in roots if x < 0 and program.spec(at).dtype != program.spec(x).dtype}
+    return steps_of(program, (lambda call: False) if strict else covers, with_table), retyped
 
 
 def run(lane: Lane, program: Program, inputs: Sequence[Any]) -> list[Any]:
     for buffer in inputs:
         lane.borrow(buffer)
     values, strict = program.slots(inputs), strict_errstate() is not None
-    for step in _plan(program, strict):
+    steps, retyped = _plan(program, strict)
+    for slot in retyped:
+        values[slot] = _in_memory(lane, values[slot])
+    for step in steps:
         if step.table is not None:
             for slot, spec in step.writes:
                 values[slot] = lane.allocate(spec)
@@ -50,6 +58,14 @@ def run(lane: Lane, program: Program, inputs: Sequence[Any]) -> list[Any]:
         for slot in step.dead:
             values[slot] = None
     return [values[slot] for slot in program.outputs]
+
+
+def _in_memory(lane: Lane, x: Buffer) -> Buffer:
+    """A scalar that goes by value has no address, at which a view could find a part of it."""
+    if x.scalar is None:
+        return x
+    stored = upload(lane, x.scalar)
+    return Buffer(x.spec, stored.block, stored.address)
 
 
 def _run_call(lane: Lane, call: Call, operands: list[Any], strict: bool) -> Any:
