@@ -179,6 +179,8 @@ def _bind_late(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any]
 
 def _infer(op: Op, inputs: tuple[Spec, ...], attributes: Attrs) -> Spec:
     if op.kind is Kind.VIEW:
+        if op.rule is not None:
+            return op.rule(*inputs, **attributes)[0]  # type: ignore[no-any-return]
         assert op.reference is not None
         view = op.reference(stand_in(inputs[0]), **attributes)
         return spec_of(view.shape, inputs[0].dtype, view.strides)
@@ -204,6 +206,8 @@ def stand_in(spec: Spec) -> Array:
 @lru_cache(maxsize=4096)
 def view_offset(call: Call) -> int:
     """How many bytes into its operand a view starts."""
+    if call.op.rule is not None:
+        return int(call.op.rule(*call.inputs, **call.attrs)[1])
     base = stand_in(call.inputs[0])
     return int(call.run(base).ctypes.data - base.ctypes.data)
 

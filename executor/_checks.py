@@ -20,6 +20,9 @@ Form: TypeAlias = Callable[[Any], bool]
 MAX_AXES = 64  # NumPy's limit
 _MAX_ORDER = 4096  # of a difference, which is traced to as many steps
 
+COPIED_VIEWS = {"real": "real_view", "imag": "imag_view", "view_copy": "view"}
+"""Ops that may copy, and the views that they stand for in the path of an assignment."""
+
 
 class Subgraph:
     """What may stand in an attribute for a branch or the body of a loop."""
@@ -57,7 +60,7 @@ def _is_path(path: Any) -> bool:
     """Whether it names views, since assignment writes through whatever it names."""
     for name, settings in path:
         op = registry[name]
-        if op.kind is not Kind.VIEW and name not in ("real", "imag"):
+        if op.kind is not Kind.VIEW and name not in COPIED_VIEWS:
             return False
         check_attributes(op, settings)
     return True

@@ -42,8 +42,9 @@ class Op:
 
     Attributes:
         rule: `(*specs, **attrs)` gives `(shape, dtype)`, or a `Spec` to choose the layout, or a
-            list of those for several results. It raises on a mistake. A view needs none. A
-            composite's gives its `Body`.
+            list of those for several results. It raises on a mistake. A composite's gives its
+            `Body`. A view needs one only if it changes the dtype, and that gives its `Spec` and how
+            many bytes into the operand it starts.
         reference: `(*arrays, **attrs)` computes the result with NumPy. A view's must only rearrange
             strides and must give an array. Casts and ops with a ufunc need none. A
             composite's is only what the tests hold it to.

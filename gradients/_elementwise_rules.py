@@ -10,6 +10,7 @@ from ..ops._creation import FULL, FULL_LIKE
 from ..ops._erf import ERF, ERF_FLOAT32, GELU_FLOAT32
 from ..ops._products import MATMUL, conjugate
 from ..ops._reductions import SUM
+from ..ops._reinterpreting import IMAG, REAL
 from ..ops._tensor import Tensor
 from ..ops.nn import RELU
 from ._primitives import SCALE, Like, scale
@@ -99,8 +100,8 @@ differentiable(
 
 # These have no complex derivative.
 pointwise(ew.CONJ, "x", x=lambda g: ops.conj(g))
-differentiable(ew.REAL, "x", x=_same, linear="jointly")
-differentiable(ew.IMAG, "x", x=lambda g: g * 1j, linear="jointly")
+differentiable(REAL, "x", x=_same, linear="jointly")
+differentiable(IMAG, "x", x=lambda g: g * 1j, linear="jointly")
 differentiable(ew.ABS, "x", x=lambda g, x: scale(g, ops.sign(x)))
 differentiable(ew.SIGN, "x", x=lambda g, x: _across(g, x) if x.dtype.kind == "c" else None)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import ops
 from .._op import registry
-from .._spec import Shape, Spec
+from .._spec import DType, Shape, Spec
 from ..ops._aliasing import Step
 from ..ops._arranging import CONCAT, PAD, REPEAT, PadMode, Widths
 from ..ops._axes import with_length
@@ -18,6 +18,7 @@ from ..ops._dispatch import apply
 from ..ops._indexing import ASSIGN, SCATTER_ADD, TAKE
 from ..ops._keys import ARRAY, ELLIPSIS, REVERSED, WHOLE, Key, along
 from ..ops._products import DIAGONAL
+from ..ops._reinterpreting import VIEW, VIEW_COPY
 from ..ops._searching import UNIQUE
 from ..ops._shapes import BROADCAST_TO, PERMUTE_DIMS, RESHAPE, SLICE
 from ..ops._sorting import SORT
@@ -64,6 +65,22 @@ differentiable(
 differentiable(RESHAPE, "x", x=lambda g, x_like: ops.reshape(g, x_like.shape))
 
 
+def _same_numbers(first: DType, second: DType) -> bool:
+    """Whether a view from one to the other only joins or splits the parts of complex numbers."""
+    inexact = first.kind in "fc" and second.kind in "fc"
+    return inexact and np.finfo(first).dtype == np.finfo(second).dtype
+
+
+def _view_rule(g: Tensor, x_like: Like, dtype: DType) -> Tensor | None:
+    if not _same_numbers(x_like.dtype, dtype):
+        return None
+    return apply(VIEW if dtype.kind == "c" else VIEW_COPY, apply(PACK, g), dtype=x_like.dtype)
+
+
+differentiable(VIEW, "x", x=_view_rule)
+differentiable(VIEW_COPY, "x", x=_view_rule)
+
+
 def _select(x: Tensor, indices: Sequence[Any], key: Key) -> Tensor:
     return apply(TAKE, x, *indices, key=key) if indices else apply(SLICE, x, key=key)
 
@@ -91,20 +108,31 @@ def _laid_out_as(g: Tensor, like: Like) -> Tensor:
     return ops.permute_dims(apply(PACK, ops.permute_dims(g, order)), _inverse(order))
 
 
+def _refuse_mixed_bits(base: DType, path: tuple[Step, ...]) -> None:
+    for _, settings in path:
+        if not _same_numbers(base, dtype := dict(settings).get("dtype", base)):
+            raise NotImplementedError(
+                f"a write to {base} through a view as {dtype} has no gradient"
+            )
+
+
 def _overwritten_rule(
     g: Tensor, x_like: Like, indices: Sequence[Any], path: tuple[Step, ...], key: Key
 ) -> Tensor:
-    if any(name == RESHAPE.name for name, _ in path):
+    _refuse_mixed_bits(g.dtype, path)
+    if any(name in (RESHAPE.name, VIEW.name, VIEW_COPY.name) for name, _ in path):
         g = _laid_out_as(g, x_like)
     zero = np.zeros((), np.finfo(g.dtype).dtype)  # real, since the path may lead to a real part
     return apply(ASSIGN, g, zero, *indices, path=path, key=key)
 
 
 def _assigned_rule(g: Tensor, indices: Sequence[Any], path: tuple[Step, ...], key: Key) -> Tensor:
+    _refuse_mixed_bits(g.dtype, path)
     for name, settings in path:
         if name == RESHAPE.name:
             g = ops.reshape(g, **dict(settings))
         else:
+            g = apply(PACK, g) if name == VIEW.name else g
             g = apply(registry[name], g, **dict(settings))
     picked = _select(g, indices, key)
     if not any(isinstance(i, Tensor) and i.ndim and i.dtype.kind != "b" for i in indices):

@@ -14,12 +14,13 @@ from numpy import ndarray
 
 from .. import _kernels, _probes, cpu, ops
 from .._ambient import ambient, defaults, enter, leave, quiet, strict_errstate
-from .._call import HAND_OFF_NS, Call
+from .._call import HAND_OFF_NS, Call, bind
+from .._checks import COPIED_VIEWS
 from .._node import Node, count_references
 from .._op import Attrs, Op, registry
 from .._queue import Queue
 from .._residents import forget_copies
-from .._spec import Array
+from .._spec import Array, Spec
 from .._submitting import mark_update
 from ._device import apply_on, brought_to, scopes
 from ._dispatch import apply, prepare, up_to_date
@@ -165,10 +166,17 @@ def locate(tensor: Tensor) -> tuple[Tensor, tuple[Step, ...]]:
 def follow(array: Array, path: tuple[Step, ...]) -> Array:
     """The view of `array` that `path` leads to."""
     for name, settings in path:
-        reference = registry[name].reference
+        reference = registry[COPIED_VIEWS.get(name, name)].reference
         assert reference is not None
         array = reference(array, **dict(settings))
     return array
+
+
+def spec_at(x: Spec, path: tuple[Step, ...]) -> Spec:
+    """The shape and dtype of what `follow` gives."""
+    for name, settings in path:
+        x = bind(registry[name], (x,), settings).output
+    return x
 
 
 def detached(operand: Tensor, base: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from numpy._core.umath import clip as clip_ufunc  # type: ignore[attr-defined]
 
 from .. import ops
 from .._op import Kind, Op
-from .._outlines import Box, Boxes
 from .._spec import DType, Shape, Spec
 from ._aliasing import take_view
 from ._conversion import ASTYPE, asarray
@@ -23,12 +22,12 @@ from ._declare import (
     composite,
     declare,
     elementwise,
-    opaque,
 )
 from ._dispatch import Operand, apply, apply_binary
 from ._dtypes import iinfo
 from ._examples import Example, Sampler
 from ._lengths import Length
+from ._reinterpreting import IMAG, REAL, complex_example
 from ._tensor import Tensor
 
 __all__ = [
@@ -577,17 +576,13 @@ def _is_float(x: Tensor | complex) -> bool:
     return x.dtype.kind == "f" if isinstance(x, Tensor) else isinstance(x, float)
 
 
-def _complex_example(draw: Sampler) -> Example:
-    return [draw.array(draw.shape(), draw.dtype("c"))], {}
-
-
-@composite("complex_expm1", reference=np.expm1, example=_complex_example)
+@composite("complex_expm1", reference=np.expm1, example=complex_example)
 def COMPLEX_EXPM1(x: Tensor) -> Tensor:
     """NumPy misses the standard's values at zero, infinity and NaN, which `exp` has right."""
     return where(logical_and(isfinite(x), x != 0), apply(EXPM1, x), exp(x) - 1)
 
 
-@composite("complex_tanh", reference=np.tanh, example=_complex_example)
+@composite("complex_tanh", reference=np.tanh, example=complex_example)
 def COMPLEX_TANH(x: Tensor) -> Tensor:
     """At infinity the standard gives the imaginary zero the operand's sign, and NumPy may not."""
     result = apply(TANH, x)
@@ -595,7 +590,7 @@ def COMPLEX_TANH(x: Tensor) -> Tensor:
     return where(isinf(apply(REAL, x)) & flipped, conj(result), result)
 
 
-@composite("complex_sign", reference=np.sign, example=_complex_example)
+@composite("complex_sign", reference=np.sign, example=complex_example)
 def COMPLEX_SIGN(x: Tensor) -> Tensor:
     """NumPy lets an infinite part hide a NaN in the other, and the standard does not."""
     return where(isnan(x), complex(math.nan, math.nan), apply(SIGN, x))
@@ -605,25 +600,6 @@ def expm1(x: Operand, /) -> Tensor:
     """`exp(x) - 1`, accurate near zero."""
     x = asarray(x)
     return apply(COMPLEX_EXPM1 if x.dtype.kind == "c" else EXPM1, x)
-
-
-def _part(name: str, part: int) -> Op:
-    """A packed copy, since the kind VIEW keeps its operand's dtype."""
-
-    def outline(x: Spec) -> Boxes | None:
-        return Boxes([Box(0, (0,) * x.ndim, x.shape, part=part)]) if x.dtype.kind == "c" else None
-
-    return opaque(
-        name,
-        getattr(np, name),
-        lambda x: (x.shape, np.finfo(x.dtype).dtype),
-        outline=outline,
-        cost=CHEAP,
-        example=_complex_example,
-    )
-
-
-REAL, IMAG = _part("real", 0), _part("imag", 1)
 
 
 def real(x: Operand, /) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._ambient import ambient, strict_errstate
-from .._call import HAND_OFF_NS, Call, stand_in
+from .._call import HAND_OFF_NS, Call
 from .._device import CPU, holds_devices
 from .._node import Node
 from .._op import Kind, Op
@@ -23,6 +23,7 @@ from ._aliasing import (
     free_queue,
     locate,
     overwrite_now,
+    spec_at,
     update,
 )
 from ._dispatch import prepare
@@ -113,5 +114,5 @@ def _queued(op: Op) -> Op:
         reference=reference,
         overwrite=overwrite,
         promote=lambda x, y, done: (x, promote(x, y)[1], done),
-        cost=lambda x, *_, path: cost * follow(stand_in(x), path).size * x.dtype.itemsize / 4,
+        cost=lambda x, *_, path: cost * spec_at(x, path).size * x.dtype.itemsize / 4,
     )

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from .. import _probes
-from .._call import Call, stand_in
+from .._call import Call
 from .._device import CPU
 from .._outlines import Box, Boxes, framed
 from .._spec import UNKNOWN, Array, DType, Shape, Spec, spec_following, spec_of
@@ -22,6 +22,7 @@ from ._aliasing import (
     locate,
     overwrite_now,
     retrace,
+    spec_at,
     take_pick,
     take_view,
     update,
@@ -178,7 +179,7 @@ def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
                 return _write(whole, link.settings["key"], link.indices, part)
     if type(value) is Tensor:
         value = detached(value, base)
-    elif type(value) not in _SCALARS or x._spec.dtype != base._spec.dtype:  # through `real`
+    elif type(value) not in _SCALARS or x._spec.dtype != base._spec.dtype:  # as through `real`
         value = asarray(value, dtype=x.dtype if type(value) in (*_SCALARS, list, tuple) else None)
     if type(value) is Tensor and value.dtype.kind == "c" and x.dtype.kind not in "cb":
         raise TypeError(f"assign: {value.dtype} values do not fit {x.dtype}; take `real` first")
@@ -259,7 +260,7 @@ def _check_fits(name: str, value: Shape, target: Shape) -> None:
 
 
 def _assign_rule(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], key: Key) -> Spec:
-    shape = follow(stand_in(x), path).shape
+    shape = spec_at(x, path).shape
     target, given = selected_shape(shape, key, indices), value.shape
     one_element = not target and ELLIPSIS not in key
     one_mask = key == (ARRAY,) and indices[0].dtype.kind == "b" and indices[0].shape == shape
@@ -270,9 +271,7 @@ def _assign_rule(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], k
 
 
 def _assign_cost(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], key: Key) -> float:
-    return _selection_cost(
-        x, selected_shape(follow(stand_in(x), path).shape, key, indices), indices
-    )
+    return _selection_cost(x, selected_shape(spec_at(x, path).shape, key, indices), indices)
 
 
 def _assign_outline(

@@ -62,6 +62,10 @@ class ArrayMethods:
         """The values converted to `dtype`."""
         return ops.astype(self, dtype, copy=copy)
 
+    def view(self: "Tensor", dtype: DTypeLike | None = None) -> "Tensor":
+        """A view of the same bytes as `dtype`. Another size of item rescales the last axis."""
+        return ops._reinterpreting.view_as(self, dtype)
+
     def copy(self: "Tensor", order: Order = "C") -> "Tensor":
         """The same values, laid out in `order`, tied to no other tensor."""
         if order == "K":

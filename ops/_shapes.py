@@ -9,7 +9,7 @@ from typing import SupportsIndex
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._call import bind, stand_in
+from .._call import stand_in
 from .._device import holds_devices
 from .._node import Node
 from .._op import Kind
@@ -101,7 +101,7 @@ def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
         x._known_spec()  # whether there is a view depends on the lengths
     if relaxed_traces and copy is not False:
         return _reshape_relaxed(x, shape, copy)
-    if copy or not (x._spec.contiguous or _has_view(x._spec, shape)) or _splits_part(x, shape):
+    if copy or not (x._spec.contiguous or _has_view(x._spec, shape)):
         if copy is False:
             raise ValueError(f"reshape: this layout of {x.shape} needs a copy to become {shape}")
         x = apply(PACK, x)
@@ -112,7 +112,7 @@ def _reshape_relaxed(x: Tensor, shape: Shape, copy: bool | None) -> Tensor:
     """Goes by the present sizes. A graph copies where other sizes leave it no view."""
     x._current()
     spec, now = x._spec.example or x._spec, tuple(map(present, shape))
-    copies = copy or not (spec.contiguous or _has_view(spec, now)) or _splits_part(x, shape)
+    copies = copy or not (spec.contiguous or _has_view(spec, now))
     result = take_view(RESHAPE, apply(PACK, x) if copies else x, shape=shape)
     tracer = current_tracer()
     # Only axes of length 1 can hide that a layout is not C order.
@@ -133,20 +133,6 @@ def _surely_has_view(x: Tensor) -> bool:
     source = x._source
     op = source.call.op if type(source) is Node and source.call else None
     return x.ndim < 2 or (op is not None and op.kind is Kind.OPAQUE and op.overwrite is None)
-
-
-def _splits_part(x: Tensor, shape: Shape) -> bool:
-    """Whether `x` is a packed copy of a real or imaginary part that, in its base, has no view."""
-    part = x._aliases
-    if type(part) is not View or part.base._spec.dtype == x._spec.dtype:
-        return False
-    spec = part.base._spec
-    for link in part.chain():
-        if link.indices:
-            return False  # writes go through a packed copy anyway
-        if link.op.kind is Kind.VIEW:
-            spec = bind(link.op, (spec,), tuple(link.settings.items())).output
-    return not (spec.contiguous or _has_view(spec, shape))
 
 
 @holds_devices

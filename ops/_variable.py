@@ -54,7 +54,7 @@ _IN_PLACE = {
 }
 _VIEW_MEMBERS = (
     *("__getitem__", "__iter__", "T", "mT", "real", "imag", "conj", "conjugate"),
-    *("reshape", "ravel", "squeeze", "swapaxes", "transpose"),
+    *("reshape", "ravel", "squeeze", "swapaxes", "transpose", "view"),
 )
 _PLAIN_OPS = {"add": ADD, "subtract": SUBTRACT}
 _ambient_now = ambient.get

@@ -45,6 +45,22 @@ def as_tuple(results):
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
+def test_views_may_change_the_dtype(device, mode):
+    def program(z, scalar):  # a GPU holds a scalar from the host by value, and not in memory
+        z.imag[0] = 5
+        z.view(float).reshape(-1)[1:5].view(complex)[0] = 1 + 2j
+        shifted = z.view("u1").reshape(-1)[1:9].view("i4") + 1
+        parts = scalar.real, scalar.imag, scalar[None].view(float), scalar.imag * z.real
+        return z, z.T.real**2 + z.T.imag**2, z[::-1].imag, z.imag.sum(0), shifted, *parts
+
+    arrays = DATA * (1 - 3j), np.array(2 + 7j)
+    with eg.Executor(mode=mode):
+        results = program(*(eg.asarray(array, device=device) for array in arrays))
+    for result, expected in zip(results, program(*arrays), strict=True):
+        check(result, expected, device)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
 def test_ops_follow_their_operands(x, device, mode):
     with eg.Executor(mode=mode):
         y = eg.tanh(x @ x.T + 1).sum(axis=0) * np.arange(3.0)

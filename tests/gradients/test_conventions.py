@@ -139,6 +139,13 @@ def through_a_reshaped_transpose(x, y):
     return x * x
 
 
+def through_views_of_pairs(x, y):
+    z, pairs = x * 1j, x.real[:, :2].copy()
+    z.view(float)[1:, 1::2] = y.real
+    pairs.view(complex)[:, 0] *= y
+    return z.T * z, pairs.T**2, z.view(float).T * pairs.view(complex)[:, 0]
+
+
 PROGRAMS = {
     "element": written(lambda x, y: x.__setitem__((1, -1), y[0])),
     "row with extra axes": written(lambda x, y: x.__setitem__(1, y[None, None])),
@@ -149,6 +156,7 @@ PROGRAMS = {
     "views of views": written(lambda x, y: x.T[1:][0].__imul__(y)),
     "overlap": written(lambda x, y: x.__setitem__(slice(1, None), x[:-1] * y)),
     "real part": written(lambda x, y: x.real.__setitem__(0, y.real)),
+    "pairs as complex": through_views_of_pairs,
     "in-place sort": written(lambda x, y: x.real.sort(0)),
     "reshaped transpose": through_a_reshaped_transpose,
     "separated indices": lambda x, y: (x[..., None] * y)[[0, 1], :, [[2], [0]]],

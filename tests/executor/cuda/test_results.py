@@ -191,6 +191,18 @@ def test_ties_zeros_subnormals_and_nan_are_ordered_as_in_numpy(function, extra):
     assert got.tobytes() == expected.tobytes()
 
 
+def test_parts_of_a_scalar_that_goes_by_value_are_read_in_a_kernel(on_host):
+    def program(scalar, z):
+        spread = eg.broadcast_to(scalar, z.shape)
+        return z.imag * scalar.imag + spread.real * z.real + scalar[None].view("f4")
+
+    z, traced = np.arange(8, dtype="f4").reshape(2, 4).view("c8"), eg.function(program)
+    for value in (1 + 2j, 3 - 4j, 5j, 6, 7 + 8j):  # enough calls for a table to be replayed
+        scalar = np.array(value, "c8")
+        assert_close(traced(there(scalar), there(z)), program(eg.asarray(scalar), z), ulps=0)
+    assert not on_host()
+
+
 def test_repeated_indices_take_effect_in_order(on_host):
     rng = np.random.default_rng(0)
     indices, values = rng.integers(-9, 9, 50_000), rng.standard_normal((50_000, 3), "f4")
