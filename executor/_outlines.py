@@ -16,7 +16,6 @@ class Box(NamedTuple):
     start: Shape
     shape: Shape
     in_place: bool = False  # they come from the same positions, and not from all of the operand
-    part: int | None = None  # each is the real (0) or the imaginary (1) part of a complex one
 
 
 @attrs.frozen

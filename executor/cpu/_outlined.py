@@ -28,8 +28,7 @@ _MAX_LINE_BYTES = at.SCRATCH_BYTES // (2 * _LINES) - 64
 def covers_outline(call: Call) -> bool:
     outline, output = call.outline, call.output
     if isinstance(outline, Boxes):
-        whole = (call.inputs[box.operand] for box in outline.boxes if box.part is None)
-        alike = all(spec.dtype == output.dtype for spec in whole)
+        alike = all(call.inputs[box.operand].dtype == output.dtype for box in outline.boxes)
         fits = output.contiguous and output.dtype.itemsize <= 16
         return alike and fits and len(outline.boxes) <= _MAX_BOXES
     assert outline is not None
@@ -62,7 +61,7 @@ def _copy(call: Call, box: Box, source: int, target: int, sharing: int) -> Stage
         lengths, strides = [*lengths, 1], [[*each, size] for each in strides]
     *outer, rows, columns = [1] * (2 - len(lengths)) + lengths
     offsets = [sum(map(operator.mul, box.start, each)) for each in (read, written)]
-    offsets[0] = offsets[0] * box.in_place + size * (box.part or 0)
+    offsets[0] *= box.in_place
     operands = []
     for binding, offset, each in zip((source, target), offsets, strides, strict=True):
         *outer_strides, down, step = [0] * (2 - len(each)) + each
