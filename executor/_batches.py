@@ -22,6 +22,7 @@ from ._placement import run_on
 from ._program import Halt, Program
 from ._queue import Queue
 from ._residents import forget_copies
+from ._signals import is_interrupt
 from ._spec import Spec
 from ._stages import MIN_HEIR_BYTES
 
@@ -99,10 +100,10 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
             else:
                 values, on_engine = context.run(run_on, call.site, program, inputs), 0
         except BaseException as error:  # going node by node finds the one to blame
-            if not isinstance(error, Exception) and (call.prompt or not call.away):
+            if is_interrupt(error) and (call.prompt or not call.away):
                 raise
             if queue.finished >= batch[-1].seq:
-                raise  # a signal's handler, after the inputs were overwritten
+                raise  # its inputs have been overwritten, so it must not run again
             if call.away:
                 queue.singly = batch[-1].seq
             elif not isinstance(error, MemoryError):
@@ -116,7 +117,7 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
         node.value, on_engine = context.run(_compute_alone, node, threads)
     except BaseException as error:
         foreign = call.op.user_code or (call.away and not call.prompt)  # code that is not ours
-        if not (foreign or isinstance(error, Exception)) or queue.finished >= node.seq:
+        if (not foreign and is_interrupt(error)) or queue.finished >= node.seq:
             raise
         if isinstance(error, Halt) and node.parts is not None:
             node.parts.halt = error

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import attrs
 
+from ._signals import is_interrupt
 from ._spec import Array, Spec, spec_of_parts
 from ._status import Origin, add_note
 
@@ -117,7 +118,7 @@ class Body:
 
     def halt(self, error: Exception, at: int, outputs: Sequence[Any]) -> None:
         """If this is a traced function, raise `Halt`, and note on `error` where it comes from."""
-        if self.origins:
+        if self.origins and not is_interrupt(error):
             error = error.error if isinstance(error, Halt) else error
             call, origin = self.program.instructions[at][0], self.origins[at]
             shapes = ", ".join(str(spec.shape) for spec in call.inputs)

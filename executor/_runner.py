@@ -63,7 +63,7 @@ def _tick() -> bool:
     """
     for queue in tuple(lingering):
         pouring = time.perf_counter() - queue.last_burst < _BURST_SECONDS
-        if not (pouring and len(queue.nodes) < _batches.MAX_NODES):
+        if not (pouring and len(queue.nodes) < _batches.MAX_NODES and scheduler.ticks_left > 1):
             kick(queue)
     return bool(active)
 

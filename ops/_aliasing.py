@@ -20,6 +20,7 @@ from .._node import Node, count_references
 from .._op import Attrs, Op, registry
 from .._queue import Queue
 from .._residents import forget_copies
+from .._signals import is_interrupt
 from .._spec import Array, Spec
 from .._submitting import mark_update
 from ._device import apply_on, brought_to, scopes
@@ -274,8 +275,8 @@ def overwrite_now(
                 return False
             forget_copies(held.array)
             quiet().run(write, held.array, *operands)
-        except Exception:
-            if call.op.overwrite is None:  # an operator, which a signal may have found done
+        except Exception as error:
+            if call.op.overwrite is None or is_interrupt(error):  # an operator cannot be repeated
                 raise
             return False  # it fails again as a node, and then takes the way of every late error
         finally:

@@ -23,6 +23,7 @@ from .._node import Node
 from .._op import Attrs, Op
 from .._parts import Parts
 from .._residents import Resident
+from .._signals import is_interrupt
 from .._spec import Array, Spec, spec_like, spec_of
 from .._submitting import submit
 from ._lengths import relaxed_traces
@@ -98,7 +99,9 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
             tensor = _new(Tensor)  # `Tensor(value, spec)` is 0.1 us slower
             try:
                 tensor._source = quiet().run(call.quick, first, second)
-            except Exception:
+            except Exception as error:
+                if is_interrupt(error):
+                    raise
                 return apply(op, left, right)
             tensor._spec = call.output
             tensor._aliases = tensor._history = None
@@ -138,8 +141,9 @@ def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -
             start = _probes.logs and _probes.clock()
             try:
                 value = quiet().run(call.quick, *sources)
-            except Exception:
-                pass  # it fails again as a node, and then takes the way of every late error
+            except Exception as error:  # it fails again as a node, and so becomes a late error
+                if is_interrupt(error):
+                    raise
             else:
                 queue.inline += 1
                 if start:

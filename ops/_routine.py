@@ -17,6 +17,7 @@ from .._node import LOCK, resolve
 from .._op import Attrs, Kind, Op
 from .._parts import Access, Parts
 from .._program import Body
+from .._signals import is_interrupt
 from .._spec import Spec
 from .._submitting import submit
 from ._conversion import asarray
@@ -180,7 +181,9 @@ def _run_now(
     """Compute and write on the caller. None if it fails, or if another write came first."""
     try:
         values = quiet().run(call.quick, *sources)
-    except Exception:
+    except Exception as error:
+        if is_interrupt(error):
+            raise
         return None  # it fails again as a node, and then takes the way of every late error
     if variables:
         with LOCK:

@@ -21,6 +21,7 @@ from .._handle import Handle, fetch, wait_for
 from .._node import LOCK, Node, resolve
 from .._op import Attrs, Op
 from .._residents import Resident
+from .._signals import is_interrupt
 from .._spec import Array
 from .._submitting import submit
 from .._waiting import block, deadline_of, suspend
@@ -201,7 +202,9 @@ class Variable(Tensor):
         write, start = Write(), _probes.logs and _probes.clock()
         try:
             write._source = quiet().run(call.run, *values)
-        except Exception:
+        except Exception as error:
+            if is_interrupt(error):
+                raise
             return None  # it fails again as a node, and then takes the way of every late error
         with LOCK:
             if self._source is not latest:  # another write came first

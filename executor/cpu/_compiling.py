@@ -4,10 +4,12 @@ Only operations whose result IEEE 754 or two's complement fixes are compiled, an
 short cut, so the bits are NumPy's. Like NumPy's loops, these trust the addresses that they get.
 """
 
+import enum
 import hashlib
 import operator
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from itertools import zip_longest
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -52,6 +54,18 @@ _INSTRUCTIONS: dict[str, dict[str, str]] = {
 _EXTREMES = {"maximum": operator.gt, "minimum": operator.lt}
 
 
+class Gait(enum.Enum):
+    """How an operand moves from one element to the next."""
+
+    STILL = enum.auto()
+    UNIT = enum.auto()
+    STRIDED = enum.auto()  # by the step that the loop is called with
+
+    @staticmethod
+    def of(step: int, itemsize: int) -> "Gait":
+        return Gait.UNIT if step == itemsize else Gait.STRIDED if step else Gait.STILL
+
+
 @lru_cache(maxsize=8192)
 def compiles(call: Call) -> bool:
     """Whether a call can be part of a loop of our own."""
@@ -82,19 +96,18 @@ def has_room() -> bool:
 
 
 @cache
-def conversion(source: DType, target: DType, moves: bool = True) -> Loop:
-    return compile_loop([source], [cast(operand(0, source), target)], [moves])
+def conversion(source: DType, target: DType, gait: Gait = Gait.UNIT) -> Loop:
+    return compile_loop([source], [cast(operand(0, source), target)], [gait])
 
 
-def compile_loop(dtypes: Sequence[DType], results: Sequence[Term], moving: Sequence[bool]) -> Loop:
+def compile_loop(dtypes: Sequence[DType], results: Sequence[Term], gaits: Sequence[Gait]) -> Loop:
     """A loop that is called as NumPy's are, and fails on a float too large for its integer.
 
-    Results move in unit steps, and each operand does too or else stays put. A result may lie
-    exactly on an operand.
+    Results move in unit steps, and may lie exactly on an operand.
     """
     dtypes = (*dtypes, *(term.dtype for term in results))
     lanes = _VECTOR_BYTES // max(dtype.itemsize for dtype in dtypes)
-    passes = [_Pass(width, dtypes, moving, results) for width in (lanes, 1)]
+    passes = [_Pass(width, dtypes, gaits, results) for width in (lanes, 1)]
     loads = [
         f"%slot{at} = getelementptr ptr, ptr %arguments, i64 {at}\n%p{at} = load ptr, ptr %slot{at}"
         for at in range(len(dtypes))
@@ -111,8 +124,10 @@ def compile_loop(dtypes: Sequence[DType], results: Sequence[Term], moving: Seque
         *passes[1].loop("narrow", f"[%i{lanes}, %wide]", "done"),
         "done: ret i32 0\nfailed: ret i32 1\n}",
     ]
-    moves = (*moving, *[True] * len(results))
-    steps = tuple(dtype.itemsize * each for dtype, each in zip(dtypes, moves, strict=True))
+    steps = tuple(
+        None if gait is Gait.STRIDED else dtype.itemsize * (gait is not Gait.STILL)
+        for dtype, gait in zip_longest(dtypes, gaits)
+    )
     pointers = _machine_code("\n".join(lines)), 0, 0
     return Loop(dtypes, pointers, None, passes[0].can_fail, len(results), steps)
 
@@ -143,23 +158,19 @@ class _Pass:
     """The text of a loop that takes `lanes` elements at a time, for as long as so many are left."""
 
     def __init__(
-        self, lanes: int, dtypes: Sequence[DType], moving: Sequence[bool], results: Sequence[Term]
+        self, lanes: int, dtypes: Sequence[DType], gaits: Sequence[Gait], results: Sequence[Term]
     ) -> None:
         self.declarations: dict[str, None] = {}
         self.can_fail = False
         self._lanes, self._lines = lanes, list[str]()
         self._names: dict[str, str] = {}  # by instruction
         self._known: dict[int, tuple[Term, str]] = {}  # by id, which the term keeps from reuse
-        self._operands = {
-            at: self._read(at, dtypes[at], False) for at, moves in enumerate(moving) if not moves
-        }
+        fixed = [self._prepare(at, dtypes[at], gait) for at, gait in enumerate(gaits)]
         self.prologue, self._lines = self._lines, []
-        self._operands |= {
-            at: self._read(at, dtypes[at], True) for at, moves in enumerate(moving) if moves
-        }
+        self._operands = [*map(self._read, range(len(gaits)), dtypes, gaits, fixed)]
         self._misfit = "false"
         values = [self._value(term) for term in results]
-        for at, value in enumerate(values, len(moving)):  # only now, as one may lie on an operand
+        for at, value in enumerate(values, len(gaits)):  # only now, as one may lie on an operand
             stored = self._type(dtypes[at], in_memory=True)
             if dtypes[at] == BOOL:
                 value = self._emit(f"zext {self._type(BOOL)} {value} to {stored}")
@@ -188,26 +199,48 @@ class _Pass:
     def _address(self, at: int, dtype: DType) -> str:
         return self._emit(f"getelementptr {_item(dtype)}, ptr %p{at}, i64 %i{self._lanes}")
 
-    def _read(self, at: int, dtype: DType, moves: bool) -> str:
-        stored = self._type(dtype, in_memory=True)
-        if moves:
-            value = self._emit(f"load {stored}, ptr {self._address(at, dtype)}, align 1")
-        else:
+    def _prepare(self, at: int, dtype: DType, gait: Gait) -> str:
+        """What is loaded before the loop: a still operand, or the step of a strided one."""
+        if gait is Gait.STILL:
             single = f"<1 x {_item(dtype)}>"
             value = self._emit(f"load {single}, ptr %p{at}, align 1")
             copies = f"<{self._lanes} x i32> zeroinitializer"
-            value = self._emit(f"shufflevector {single} {value}, {single} poison, {copies}")
+            return self._emit(f"shufflevector {single} {value}, {single} poison, {copies}")
+        if gait is Gait.STRIDED:
+            return self._emit(
+                f"load i64, ptr {self._emit(f'getelementptr i64, ptr %steps, i64 {at}')}"
+            )
+        return ""
+
+    def _read(self, at: int, dtype: DType, gait: Gait, prepared: str) -> str:
+        stored, item, value = self._type(dtype, in_memory=True), _item(dtype), prepared
+        if gait is Gait.UNIT:
+            value = self._emit(f"load {stored}, ptr {self._address(at, dtype)}, align 1")
+        elif gait is Gait.STRIDED:
+            value, address = "poison", f"%p{at}"
+            step = self._emit(f"mul i64 %i{self._lanes}, {prepared}")
+            for lane in range(self._lanes):
+                address, step = self._emit(f"getelementptr i8, ptr {address}, i64 {step}"), prepared
+                element = self._emit(f"load {item}, ptr {address}, align 1")
+                value = self._emit(f"insertelement {stored} {value}, {item} {element}, i32 {lane}")
         return self._emit(f"icmp ne {stored} {value}, zeroinitializer") if dtype == BOOL else value
 
     def _value(self, term: Term) -> str:
-        if id(term) not in self._known:
-            self._known[id(term)] = term, self._compute(term, *map(self._value, term.parts))
+        pending = [term]  # recursion could go too deep for a long stretch of formulas
+        while pending:
+            if id(top := pending[-1]) in self._known:
+                pending.pop()
+            elif unknown := [part for part in top.parts if id(part) not in self._known]:
+                pending += reversed(unknown)
+            else:
+                parts = (self._known[id(part)][1] for part in top.parts)
+                self._known[id(top)] = top, self._compute(top, *parts)
         return self._known[id(term)][1]
 
     def _compute(self, term: Term, a: str = "", b: str = "", c: str = "") -> str:
         how, dtype, result = term.how, term.dtype, self._type(term.dtype)
         if how == OPERAND:
-            return self._operands[term.value]
+            return self._operands[int(term.value)]
         if how == CONSTANT:  # LLVM writes even a float as the bits of a double
             number = f"{np.float64(term.value).view('u8'):#018x}"
             item = f"{_item(dtype)} {number if dtype.kind == 'f' else int(term.value)}"

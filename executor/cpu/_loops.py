@@ -40,7 +40,7 @@ class Loop:
     owners: object  # keeps the pointers valid
     can_fail: bool = False  # on some values, and then the table is given up
     results: int = 1
-    steps: tuple[int, ...] | None = None  # the only ones that it may be called with
+    steps: tuple[int | None, ...] = ()  # where it assumes one, the step that it must be given
 
 
 @lru_cache(maxsize=2048)

@@ -19,7 +19,7 @@ from .._spec import DType, Shape, Spec, broadcast_strides
 from .._stages import Lowered
 from .._terms import operand, term_of
 from . import _layout as at
-from ._compiling import compile_loop, compiles, conversion
+from ._compiling import Gait, compile_loop, compiles, conversion
 from ._coverage import fold_shape
 from ._loops import Loop, numpy_loop
 from ._outlined import stages_of
@@ -118,6 +118,16 @@ class _Value:
     narrow: bool  # one element for each row
 
 
+def gathers(call: Call) -> bool:
+    """Whether a loop of our own would spare this call the copying of a strided operand."""
+    if not compiles(call) or not (order := call.output.axis_order):
+        return False
+    steps = (
+        broadcast_strides(x, call.output.ndim)[order[-1]] / x.dtype.itemsize for x in call.inputs
+    )
+    return any(step not in (0, 1) for step in steps)
+
+
 def _operands_of(group: Program, run: range) -> list[int]:
     """The slots that some instructions read and do not make."""
     read = (slot for at in run for slot in group.instructions[at][1] if slot < run[0])
@@ -148,7 +158,7 @@ class _Sweep:
             call, slots = group.instructions[self._now]
             if call.op.kind is Kind.REDUCTION:
                 self._reduce(call, slots[0])
-            elif len(run) > 1 or self._needs_own_loop(call):
+            elif len(run) > 1 or self._needs_own_loop(call) or (merge and gathers(call)):
                 self._compile(run)
             else:
                 self._map(call, slots)
@@ -275,9 +285,9 @@ class _Sweep:
         self,
         operands: Sequence[_Value],
         results: Sequence[_Value],
-        loop_for: Callable[[list[bool]], Loop | None] | None = None,
+        loop_for: Callable[[list[Gait]], Loop | None] | None = None,
     ) -> None:
-        """Add a copy, or a call of the loop for operands that each move or stay put."""
+        """Add a copy, or a call of the loop for operands that move as these do."""
         ports, grid, count = [x.port for x in (*operands, *results)], self.grid, len(operands)
         if results[0].narrow:
             extent, walks = at.DOWN, [Operand(port, port.row_stride) for port in ports]
@@ -290,7 +300,7 @@ class _Sweep:
         walks[count:] = [each._replace(step=each.port.itemsize) for each in walks[count:]]
         if grid.columns == 1:  # and a scalar none
             walks[:count] = [each._replace(step=0) for each in walks[:count]]
-        loop = loop_for and loop_for([each.step != 0 for each in walks[:count]])
+        loop = loop_for and loop_for([Gait.of(x.step, x.port.itemsize) for x in walks[:count]])
         opcode, core = at.COPY if loop is None else at.CALL, (ports[0].itemsize, 0, 0)
         self.instructions.append(Instruction(opcode, extent, walks, loop, core=core))
 
@@ -330,7 +340,7 @@ class _Sweep:
         else:
             value = self._fetch(value, value.dtype, result.narrow, self._now)
             self._emit(
-                [value], [result], lambda moves: conversion(value.dtype, result.dtype, *moves)
+                [value], [result], lambda gaits: conversion(value.dtype, result.dtype, *gaits)
             )
 
     def _is_narrow(self, call: Call) -> bool:
@@ -344,7 +354,7 @@ class _Sweep:
         loop = numpy_loop(call.op.ufunc, tuple(spec.dtype for spec in call.inputs))
         assert loop is not None
         operands = [self._operand(*pair, narrow) for pair in zip(slots, loop.dtypes, strict=False)]
-        self._emit(operands, [result], lambda moves: loop)
+        self._emit(operands, [result], lambda gaits: loop)
 
     def _compile(self, run: range) -> None:
         narrow, slots = (
@@ -358,7 +368,11 @@ class _Sweep:
             terms[slot] = term_of(call, [terms[each] for each in reads])
         kept = [slot for slot in run if slot in self._bindings or slot in self._last_uses]
         results = [self._result(slot, narrow) for slot in kept]
-        operands = [self._operand(*pair, narrow) for pair in zip(slots, dtypes, strict=True)]
+        long_rows = self.grid.columns >= _SHORT_ROW and not narrow  # it gathers those by itself
+        operands = [
+            self._values[slot] if long_rows else self._operand(slot, dtype, narrow)
+            for slot, dtype in zip(slots, dtypes, strict=True)
+        ]
         self._emit(operands, results, partial(compile_loop, dtypes, [terms[x] for x in kept]))
 
     def _reduce(self, call: Call, slot: int) -> None:

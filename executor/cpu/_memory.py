@@ -1,5 +1,6 @@
 """A pool of large buffers: fresh ones cost a page fault for each page. Runners use it."""
 
+import math
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -20,15 +21,15 @@ _buffers: list[Array] = []
 _starts: dict[int, int] = {}  # by id, how far in the first aligned byte is
 
 
-def allocate(spec: Spec) -> Array:
-    """An uninitialised array laid out as `spec`, which must be dense."""
+def allocate(spec: Spec, slack: float = 1.25) -> Array:
+    """An uninitialised array laid out as `spec`, in a buffer of up to `slack` times its size."""
     nbytes = spec.nbytes + 64
     if not _MIN_BYTES <= nbytes <= _MAX_BYTES:
         return spec.empty()
     with _lock:
         counts = count_references(_buffers)
         for index in reversed(range(len(counts))):
-            if not counts[index] and nbytes <= _buffers[index].size <= nbytes * 1.25:
+            if not counts[index] and nbytes <= _buffers[index].size <= nbytes * slack:
                 buffer = _buffers.pop(index)
                 _buffers.append(buffer)
                 break
@@ -58,7 +59,9 @@ _own = _Own()
 def arena_allocator(spec: Spec) -> Callable[[], Array]:
     """For bytes that live only while a table runs. A thread reuses small ones, still in cache."""
     nbytes = spec.nbytes
-    return allocator(spec) if nbytes > _MIN_BYTES else lambda: _own.arena[:nbytes]
+    if nbytes <= _MIN_BYTES:
+        return lambda: _own.arena[:nbytes]
+    return partial(allocate, spec, math.inf)  # it is given back at once, so any buffer will do
 
 
 def _add(nbytes: int, dead: list[int]) -> Array:

@@ -16,7 +16,7 @@ from .._program import Program, flatten
 from .._stages import Step, lay_out, steps_of
 from ._compiling import compiles, has_room
 from ._coverage import covers
-from ._lowering import lower
+from ._lowering import gathers, lower
 from ._memory import allocator, arena_allocator
 from ._table import Table
 
@@ -62,7 +62,10 @@ def _uses_before_merging(program: Program) -> float:
     instructions = program.instructions
     mergeable = {at for at, (call, _) in enumerate(instructions) if covers(call) and compiles(call)}
     joined = (instructions[at] for at in mergeable)
-    saving = sum(call.cost for call, slots in joined if not mergeable.isdisjoint(slots)) / 2
+    saving = (
+        sum(call.cost for call, slots in joined if not mergeable.isdisjoint(slots) or gathers(call))
+        / 2
+    )
     return (_MERGE_NS + _REPLAN_NS * len(instructions)) / saving if saving else math.inf
 
 

@@ -148,9 +148,8 @@ class Stage:
         if instruction.loop is not None:
             sizes = [dtype.itemsize for dtype in instruction.loop.dtypes]
             _require(sizes == [operand.port.itemsize for operand in operands], "wrong itemsize")
-            _require(
-                instruction.loop.steps in (None, tuple(x.step for x in operands)), "wrong step"
-            )
+            assumed = zip(instruction.loop.steps, operands, strict=False)
+            _require(all(step in (None, x.step) for step, x in assumed), "wrong step")
         else:
             packed = operands[-1].step == operands[-1].port.itemsize
             _require(packed and instruction.core[0] == operands[0].port.itemsize, "wrong step")

@@ -4,9 +4,11 @@ import contextvars
 import inspect
 import itertools
 import os
+import signal
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +16,9 @@ import pytest
 import eagerly as eg
 from eagerly import _runner
 from eagerly._node import LOCK
+from eagerly._op import Kind, Op
 from eagerly._queue import active
+from eagerly.ops._dispatch import apply
 
 CORE = os.path.dirname(eg.__file__)
 LARGE = eg.asarray(np.ones(100_000))
@@ -108,3 +112,36 @@ def test_ctrl_c_anywhere_leaves_the_executor_working(scenario, mode, until):
         if not interrupted:
             break
     assert point > 20
+
+
+class Alarm(Exception):
+    pass
+
+
+def ring(number, frame):
+    raise Alarm
+
+
+@pytest.mark.parametrize("size", [4, 200_000])
+@pytest.mark.parametrize("traced", [False, True])
+def test_what_a_signals_handler_raises_inside_an_op_reaches_the_caller(monkeypatch, size, traced):
+    rings = iter([True])
+
+    def interrupted(x):
+        if next(rings, False):
+            signal.raise_signal(signal.SIGTERM)
+        return x + 1
+
+    monkeypatch.setattr("eagerly._submitting.linger", lambda queue: None)  # so that the reader runs
+    op = Op("interrupted", Kind.OPAQUE, lambda x: x, interrupted)
+    function = partial(apply, op)
+    function, x = eg.function(function) if traced else function, eg.zeros(size)
+    x.numpy()
+    before = signal.signal(signal.SIGTERM, ring)
+    try:
+        with pytest.raises(Alarm) as caught:
+            function(x).numpy()
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    eg.sync()  # it was no failure of the op
+    assert not getattr(caught.value, "__notes__", None)

@@ -56,7 +56,7 @@ def test_every_op_that_is_compiled_matches_numpy_on_each_pair_of_edge_values(com
     names = [operand(0, dtype), operand(1, dtype)]
     terms = [term_of(call, names[: len(call.inputs)]) for call in calls]
     pairs = np.array([*itertools.product(edges(dtype), repeat=2)]).T.copy()
-    results = run(compiling.compile_loop([dtype] * 2, terms, [True, True]), [*pairs])
+    results = run(compiling.compile_loop([dtype] * 2, terms, [compiling.Gait.UNIT] * 2), [*pairs])
     for call, got in zip(calls, results, strict=True):
         with np.errstate(all="ignore"):
             want = call.op.ufunc(*pairs[: len(call.inputs)])
