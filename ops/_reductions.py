@@ -109,6 +109,13 @@ def _divide_by_count(total: Tensor, count: float) -> Tensor:
     return ops.astype(ops.divide(wide, count), dtype, copy=False)
 
 
+def _divide_parts(total: Tensor, count: int) -> Tensor:
+    """A complex quotient lets a NaN in one part spoil the other. For finite sums it is this."""
+    parts = total[..., None].view(np.finfo(total.dtype).dtype)
+    scaled = ops.astype(parts, np.float64, copy=False) * (1 / count if count else math.nan)
+    return ops.astype(scaled, parts.dtype, copy=False).view(total.dtype)[..., 0]
+
+
 def _count(x: Tensor, axis: Shape) -> int:
     return math.prod(x.shape[index] for index in axis)
 
@@ -133,6 +140,8 @@ def _spread_example(draw: Sampler) -> Example:
 def MEAN(x: Tensor, *, axis: Shape, keepdims: bool) -> Tensor:
     half = x.dtype == np.float16
     total = sum(x, axis=axis, keepdims=keepdims, dtype=np.float32 if half else _inexact(x.dtype))
+    if x.dtype.kind == "c":
+        return _divide_parts(total, _count(x, axis))
     if half and not total.ndim:
         total = ops.astype(total, np.float64)  # NumPy rounds a scalar once, and an array twice
     return ops.astype(_divide_by_count(total, _count(x, axis)), _inexact(x.dtype), copy=False)

@@ -146,3 +146,15 @@ def test_numpys_diff_and_where_keep_their_own_meanings():
     assert np.diff(x, n=0, prepend=7).numpy().tolist() == [0, 1, 4]
     assert eg.diff(x, n=0, prepend=7).tolist() == [7, 0, 1, 4]
     assert np.where(x > 0, None, None).tolist() == [None] * 3
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_the_parts_of_a_complex_mean_are_apart_and_finite_ones_have_numpys_bits(dtype):
+    z = np.array([[complex(np.nan, 1), complex(2, np.inf)], [3j, 4]], dtype)
+    mean = eg.mean(z, axis=0).numpy()
+    np.testing.assert_array_equal([mean.real, mean.imag], [[np.nan, 3], [2, np.inf]])
+    z = np.random.default_rng(0).normal(size=(7, 300, 2)).view(complex).astype(dtype)
+    z[:, 0], z[:, 1], z[:, 2] = -0.0, complex(-1, -0.0), -np.finfo(dtype).smallest_subnormal
+    for axis in 0, 1, None, ():
+        assert eg.mean(z, axis=axis).numpy().tobytes() == np.mean(z, axis).tobytes()
+    assert np.isnan(eg.mean(z[:0]).item())
