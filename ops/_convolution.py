@@ -15,7 +15,7 @@ from ._axes import int_tuple
 from ._declare import composite, view
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
-from ._layers import layer
+from ._layers import headroom, layer
 from ._products import copied
 from ._tensor import Tensor
 
@@ -221,17 +221,25 @@ def _pooling_slides(
 
 
 def _pool(
-    x: Tensor, slides: Sequence[_Slide], combine: Callable[..., Tensor], reduce: Callable[..., Any]
+    x: Tensor,
+    slides: Sequence[_Slide],
+    combine: Callable[..., Tensor],
+    reduce: Callable[..., Any],
+    factor: float = 1,
 ) -> Tensor:
-    """Down the image, then across it, which takes fewer passes than a window has elements."""
-    for axis, slide in enumerate(slides, x.ndim - 2):
+    """Down the image, then across it, which takes fewer passes than a window has elements.
+
+    For a sum, elements are multiplied by `factor` as the first pass reads them.
+    """
+    for axis, slide, by in zip((x.ndim - 2, x.ndim - 1), slides, (factor, 1), strict=True):
         if slide.size > _MAX_UNROLLED:
-            x = reduce(_take_windows(x, axis, slide), axis=-1)
+            windows = _take_windows(x, axis, slide)
+            x = reduce(windows, axis=-1) if by == 1 else windows @ np.full(slide.size, by, x.dtype)
             continue
         extent = x.shape[axis] - slide.span + 1
         starts = range(0, slide.span, slide.dilation)
         keys = [(*[slice(None)] * axis, slice(i, i + extent, slide.stride)) for i in starts]
-        x = functools.reduce(combine, [x[key] for key in keys])
+        x = functools.reduce(combine, [x[key] if by == 1 else x[key] * by for key in keys])
     return x
 
 
@@ -291,8 +299,9 @@ def _plain_avg_pool2d(x: Array, *, count_include_pad: bool, **attrs: Any) -> Any
 def AVG_POOL2D(x: Tensor, *, count_include_pad: bool, **attrs: Any) -> Tensor:
     _check_images("avg_pool2d", x.shape)
     slides = _pooling_slides(x.shape, **attrs)
-    sums = _pool(_padded("avg_pool2d", x, slides, 0), slides, ops.add, ops.sum)
-    return sums / _divisors(x.shape, slides, count_include_pad).astype(x.dtype)
+    factor = headroom(math.prod(attrs["size"]))
+    sums = _pool(_padded("avg_pool2d", x, slides, 0), slides, ops.add, ops.sum, factor)
+    return sums / (_divisors(x.shape, slides, count_include_pad) * factor).astype(x.dtype)
 
 
 def _pooling_attrs(

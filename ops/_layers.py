@@ -11,6 +11,14 @@ from ._declare import composite
 from ._examples import Example, Sampler
 
 
+def headroom(count: int) -> float:
+    """A factor under which `count` finite terms have a finite sum.
+
+    It is a power of two, so it changes no rounding unless it makes a term subnormal.
+    """
+    return 0.5 ** (count - 1).bit_length()
+
+
 def layer(
     name: str,
     reference: Callable[..., Any],

@@ -1,5 +1,6 @@
 """The parts of neural networks. None overflows, or makes a NaN, on the way to a finite result.
 
+The exception is weights and biases, which `conv2d` and `layer_norm` apply in plain arithmetic.
 Integers are computed as float64, and float16 by way of float32.
 """
 
@@ -20,7 +21,7 @@ from ._declare import CHEAP, elementwise, opaque
 from ._dispatch import Operand, apply
 from ._erf import GELU_FLOAT32, erf
 from ._examples import Example, Sampler
-from ._layers import layer
+from ._layers import headroom, layer
 from ._tensor import Tensor
 
 __all__ = [
@@ -119,14 +120,20 @@ def gelu(x: Operand, /, approximate: bool | Literal["none", "tanh"] = False) -> 
     return apply(GELU, x, approximate=approximate in (True, "tanh"))
 
 
+def _below_peak(x: Tensor, peak: Tensor, factor: float = 1) -> Tensor:
+    """`(x - peak) * factor`."""
+    huge = float(np.finfo(x.dtype).max)  # stands in for infinity, whose differences are NaN
+    x, peak = ops.minimum(x, huge), ops.maximum(ops.minimum(peak, huge), -huge)
+    return x - peak if factor == 1 else x * factor - peak * factor
+
+
 def _exponentials(x: Tensor, axis: Shape) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each row's peak, `x` less that peak, the exponentials of that, and each row's sum."""
     if all(x.shape[index] for index in axis):
         peak = ops.max(x, axis=axis, keepdims=True)
     else:
         peak = ops.sum(x, axis=axis, keepdims=True) - math.inf
-    huge = float(np.finfo(x.dtype).max)  # stands in for infinity, whose differences are NaN
-    shifted = ops.minimum(x, huge) - ops.maximum(ops.minimum(peak, huge), -huge)
+    shifted = _below_peak(x, peak)
     powers = ops.exp(shifted)
     # A sum is at least 1, but for a row of -inf, where it is 0 and must not divide.
     return peak, shifted, powers, ops.maximum(ops.sum(powers, axis=axis, keepdims=True), 0.5)
@@ -217,6 +224,9 @@ def standardize(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     bottom = ops.min(x, axis=-1, keepdims=True) * 0.5
     count, limit = x.shape[-1], float(np.finfo(x.dtype).max) ** 0.3
     shrink = limit / ops.maximum(top - bottom, limit)
+    if not eps:  # then nothing hides squares that underflow, so enlarge their rows
+        bits = np.finfo(x.dtype).maxexp
+        shrink = ops.where(top - bottom < 2 ** (-0.4 * bits), 2 ** (0.75 * bits), shrink)
     x = (x - (top + bottom)) * shrink
     x = x - ops.sum(x, axis=-1, keepdims=True) / count
     scale = 1 / ops.sqrt(ops.sum(x * x, axis=-1, keepdims=True) / count + eps)
@@ -280,16 +290,17 @@ def CROSS_ENTROPY(logits: Tensor, labels: Tensor, *, axis: int, reduction: str) 
             f"labels of shape {expected}, not {labels.shape}"
         )
     indices = ops.expand_dims(apply(CHECK_LABELS, labels, classes=logits.shape[axis]), axis=axis)
-    _, shifted, _, total = _exponentials(logits, (axis,))
+    peak, _, _, total = _exponentials(logits, (axis,))
     if 0 < logits.shape[axis] <= _MAX_MASKED:  # then it fuses with the rest
-        chosen = ops.where(one_hot(indices, logits.shape[axis], axis), shifted, 0)
+        chosen = ops.where(one_hot(indices, logits.shape[axis], axis), logits, 0)
         picked = ops.sum(chosen, axis=axis, keepdims=True)
     else:
-        picked = ops.take_along_axis(shifted, indices, axis=axis)
-    losses = ops.log(total) - picked
-    if reduction == "none":
-        return ops.squeeze(losses, axis=axis)
-    return ops.mean(losses) if reduction == "mean" else ops.sum(losses)
+        picked = ops.take_along_axis(logits, indices, axis=axis)
+    if reduction == "mean":  # which may be finite although a loss, or their sum, is not
+        factor = headroom(labels.size)
+        return ops.mean(ops.log(total) * factor - _below_peak(picked, peak, factor)) / factor
+    losses = ops.log(total) - _below_peak(picked, peak)
+    return ops.squeeze(losses, axis=axis) if reduction == "none" else ops.sum(losses)
 
 
 def cross_entropy(

@@ -68,3 +68,12 @@ def test_large_windows_pool_too():
 def test_mistakes_raise_at_the_call(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake(np.ones((1, 1, 2, 2)))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("size", [1, 2, (1, 3), (3, 9), (9, 1), 11])
+def test_an_average_of_the_greatest_numbers_is_finite(dtype, size):
+    limits = np.finfo(dtype)
+    x = np.full((2, 11, 11), limits.max) * np.array([1, -1], dtype)[:, None, None]
+    result = nn.avg_pool2d(x, size).numpy()
+    np.testing.assert_allclose(result / x[:, :1, :1], 1, 16 * limits.eps)

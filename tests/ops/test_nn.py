@@ -124,3 +124,22 @@ def test_a_label_out_of_range_fails_late(label):
 def test_mistakes_raise_at_the_call(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake(np.zeros((2, 3)))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("classes", [2, 40])
+def test_a_mean_loss_is_finite_although_losses_or_their_sum_overflow(dtype, classes):
+    huge = np.finfo(dtype).max
+    logits = np.zeros((4, classes), dtype)
+    logits[:, 0], logits[0, 1] = huge, -huge
+    assert eg.nn.cross_entropy(logits, [1, 1, 0, 0]).item() == pytest.approx(0.75 * huge)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_layer_norm_with_no_eps_is_the_same_at_every_scale(dtype):
+    limits = np.finfo(dtype)
+    exponents = np.arange(limits.minexp - limits.nmant, limits.maxexp - 2)
+    rows = np.ldexp(np.array([0, 1, 3], dtype), exponents[:, None])
+    result = eg.nn.layer_norm(rows, eps=0).numpy()
+    expected = np.broadcast_to(np.array([-4, -1, 5]) / 14**0.5, rows.shape)
+    np.testing.assert_allclose(result, expected, 8 * limits.eps)
