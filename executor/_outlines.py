@@ -15,7 +15,7 @@ class Box(NamedTuple):
     operand: int
     start: Shape
     shape: Shape
-    in_place: bool = False  # they come from the same positions, and not from all of the operand
+    source: Shape = ()  # where they start in the operand, if they are not all of it
 
 
 @attrs.frozen
@@ -47,5 +47,5 @@ def framed(shape: Shape, middle: Box, operand: int, in_place: bool) -> Boxes:
             if start < stop:
                 corner = (*middle.start[:axis], start, *[0] * len(shape[axis + 1 :]))
                 lengths = (*middle.shape[:axis], stop - start, *shape[axis + 1 :])
-                boxes.append(Box(operand, corner, lengths, in_place))
+                boxes.append(Box(operand, corner, lengths, corner if in_place else ()))
     return Boxes(boxes)

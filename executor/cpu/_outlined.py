@@ -60,8 +60,7 @@ def _copy(call: Call, box: Box, source: int, target: int, sharing: int) -> Stage
     if not lengths or strides[1][-1] != size:  # a run is written in unit steps
         lengths, strides = [*lengths, 1], [[*each, size] for each in strides]
     *outer, rows, columns = [1] * (2 - len(lengths)) + lengths
-    offsets = [sum(map(operator.mul, box.start, each)) for each in (read, written)]
-    offsets[0] *= box.in_place
+    offsets = [sum(map(operator.mul, *each)) for each in ((box.source, read), (box.start, written))]
     operands = []
     for binding, offset, each in zip((source, target), offsets, strides, strict=True):
         *outer_strides, down, step = [0] * (2 - len(each)) + each
