@@ -10,7 +10,7 @@ from .. import ops
 from .._op import registry
 from .._spec import DType, Shape, Spec
 from ..ops._aliasing import Step
-from ..ops._arranging import CONCAT, PAD, REPEAT, PadMode, Widths
+from ..ops._arranging import CONCAT, PAD, REPEAT, ROTATE, PadMode, Widths
 from ..ops._axes import with_length
 from ..ops._conversion import PACK
 from ..ops._creation import LINSPACE
@@ -185,6 +185,12 @@ def _fill_rule(g: Tensor, widths: Widths, mode: PadMode) -> Tensor | None:
 
 
 differentiable(CONCAT, "*arrays", together=_concat_rule, linear="jointly")
+differentiable(
+    ROTATE,
+    "x",
+    x=lambda g, shift: apply(ROTATE, g, shift=tuple([-step for step in shift])),
+    linear="jointly",
+)
 differentiable(REPEAT, "x, *counts", x=_repeat_rule, linear="jointly")
 differentiable(PAD, "x, fill", x=_pad_rule, fill=_fill_rule, linear="jointly")
 

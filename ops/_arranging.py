@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, product
 from typing import Any, Literal, SupportsIndex, get_args
 
 import numpy as np
@@ -24,6 +24,8 @@ from ._shapes import SLICE, broadcast_to, expand_dims, flattened, reshape
 from ._tensor import Tensor
 
 __all__ = ["concat", "diff", "meshgrid", "pad", "repeat", "roll", "stack", "tile", "tril", "triu"]
+
+_MAX_ROTATED = 4  # axes in one pass, each of which doubles the number of boxes
 
 
 def _concat_rule(*arrays: Spec, axis: int) -> tuple[Shape, DType]:
@@ -115,14 +117,59 @@ def _roll_example(draw: Sampler) -> Example:
     return [x], {"shift": tuple(draw.choice(range(-6, 7)) for _ in axis or (0,)), "axis": axis}
 
 
+def _rotated_boxes(x: Spec | Array, *, shift: Shape) -> Boxes:
+    if sum(map(bool, shift)) > _MAX_ROTATED:
+        raise ValueError(f"rotate moves along at most {_MAX_ROTATED} axes, not by {shift}")
+    steps = [(step % max(n, 1), n) for step, n in zip(shift, x.shape, strict=True)]
+    halves = [[(0, step, n - step)] * bool(step) + [(step, n - step, 0)] for step, n in steps]
+    return Boxes([Box(0, *zip(*spans, strict=True)) for spans in product(*halves)])
+
+
+def _rotation(x: Spec | Array, *, shift: Shape) -> Callable[[Array], Array]:
+    def key(start: Shape, shape: Shape) -> tuple[slice, ...]:
+        return tuple([slice(at, at + n) for at, n in zip(start, shape, strict=True)])
+
+    boxes = _rotated_boxes(x, shift=shift).boxes
+    moves = [(key(box.start, box.shape), key(box.source, box.shape)) for box in boxes]
+
+    def rotate(array: Array) -> Array:
+        result = np.empty_like(array, order="C")
+        for target, source in moves:
+            result[target] = array[source]
+        return result
+
+    return rotate
+
+
+def _rotate_example(draw: Sampler) -> Example:
+    x = draw.array(draw.shape(min_dims=1), draw.dtype())
+    return [x], {"shift": tuple(draw.choice(range(-6, 7)) for _ in x.shape)}
+
+
+ROTATE = opaque(
+    "rotate",
+    lambda x, *, shift: _rotation(x, shift=shift)(x),
+    lambda x, *, shift: (x.shape, x.dtype),
+    outline=_rotated_boxes,
+    shortcut=_rotation,
+    cost=CHEAP,
+    example=_rotate_example,
+)
+"""`roll` in one pass, with a shift for every axis."""
+
+
 @composite("roll", reference=np.roll, example=_roll_example)
 def ROLL(x: Tensor, *, shift: Shape, axis: Shape | None) -> Tensor:
-    rolled = reshape(x, -1) if axis is None else x if axis else apply(PACK, x)
-    for step, index in zip(shift, (0,) if axis is None else axis, strict=True):
-        cut = -step % max(rolled.shape[index], 1)
-        halves = _span(rolled, index, cut, None), _span(rolled, index, None, cut)
-        rolled = apply(CONCAT, *halves, axis=index)
-    return reshape(rolled, x.shape) if axis is None else rolled
+    if axis is None:
+        steps = [sum(shift) % max(x.size, 1)]
+        return reshape(apply(ROTATE, reshape(x, -1), shift=tuple(steps)), x.shape)
+    moves = list(zip(shift, axis, strict=True))
+    for first in range(0, len(moves), _MAX_ROTATED):
+        steps = [0] * x.ndim
+        for step, index in moves[first : first + _MAX_ROTATED]:
+            steps[index] += step % max(x.shape[index], 1)
+        x = apply(ROTATE, x, shift=tuple(steps))
+    return x if moves else apply(PACK, x)
 
 
 def roll(x: Operand, /, shift: Ints, *, axis: Ints | None = None) -> Tensor:

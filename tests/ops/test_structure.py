@@ -161,3 +161,14 @@ def test_a_large_count_of_nonzeros_is_numpys(dtype, axis):
     array = np.random.default_rng(0).integers(-1, 2, (1024, 512)).astype(dtype)
     count = eg.count_nonzero(array, axis=axis).numpy()
     np.testing.assert_array_equal(count, np.count_nonzero(array, axis), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 2, 3, 4), (7, 9, 8, 11, 30)])
+@pytest.mark.parametrize("axis", [(0, 4), (1, 1, 3), (4, 3, 2, 1, 0, 4)])
+def test_a_roll_over_many_axes_in_any_layout_is_numpys(shape, axis):
+    eg.warm_up()
+    array, shift = np.arange(np.prod(shape)).reshape(shape), (1, -2, 10**30, 5, 1, 3)[: len(axis)]
+    reduced = [step % shape[index] for step, index in zip(shift, axis, strict=True)]
+    for x in array, np.asfortranarray(array[::-1])[::-1]:
+        rolled = eg.roll(eg.asarray(x, copy=False), shift, axis=axis)
+        np.testing.assert_array_equal(rolled.numpy(), np.roll(array, reduced, axis))
