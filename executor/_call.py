@@ -136,8 +136,15 @@ def _bind_body(op: Op, inputs: tuple[Spec, ...], attributes: Attrs, body: Body) 
         call.run = call.quick = split_by_device(body)
         call.away, call.batchable = True, False
     elif inline and op.shortcut and (shortcut := op.shortcut(*inputs, **attributes)):
-        call.run = call.quick = _conforming(shortcut, body.output, op)
+        call.run = call.quick = partial(_by_shortcut, shortcut, body, body.output, op)
     return call
+
+
+def _by_shortcut(
+    shortcut: Callable[..., Any], body: Body, spec: Spec, op: Op, *arrays: Array
+) -> Any:
+    value = shortcut(*arrays)
+    return body.interpret(*arrays) if value is None else _conform(value, spec, op)
 
 
 def _bind_crossing(op: Op, inputs: tuple[Spec, ...], attributes: Attrs) -> Call:
@@ -237,10 +244,6 @@ def _plain_form(
         compute = partial(function, **attributes) if attributes else function
     if op.kind is Kind.VIEW or op is PART:
         return compute
-    return _conforming(compute, output, op)
-
-
-def _conforming(compute: Callable[..., Any], output: Spec, op: Op) -> Callable[..., Any]:
     return lambda *arrays: _conform(compute(*arrays), output, op)
 
 
@@ -281,6 +284,8 @@ def _conform(value: Any, spec: Spec, op: Op) -> Any:
     as_declared = array.dtype is spec.dtype and array.shape == spec.shape
     if as_declared and spec.contiguous and array.flags.carray:
         return array
+    if spec.shape == (UNKNOWN,) and array.dtype is spec.dtype and array.ndim == 1:
+        return array if array.flags.carray else array.copy()
     if array.dtype != spec.dtype:
         raise TypeError(f"{op.name} gave dtype {array.dtype}, but {spec.dtype} was declared")
     if array.shape != spec.shape:
@@ -297,7 +302,7 @@ def _may_be(declared: Shape, shape: Shape) -> bool:
     if len(declared) != len(shape):
         return False
     pairs = zip(declared, shape, strict=True)
-    return declared == (UNKNOWN,) or all(want in (UNKNOWN, got) for want, got in pairs)
+    return all(want in (UNKNOWN, got) for want, got in pairs)
 
 
 PART = register(

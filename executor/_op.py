@@ -50,7 +50,8 @@ class Op:
             composite's is only what the tests hold it to.
         shortcut: `(*specs, **attrs)` gives None, or a function of NumPy arrays that beats
             `reference` by making its choices once for a signature. Its results have the reference's
-            bits. A composite's has its decomposition's, and only serves calls that are cheap.
+            bits. A composite's has its decomposition's, only serves calls that are cheap, and may
+            give None for values that it leaves to the decomposition.
         decomposition: a composite as a function of tensors.
         formula: instead of a ufunc, correctly rounded arithmetic and `np.where`, which NumPy runs
             on arrays and the back ends compile. Its operands all have the result's dtype.

@@ -1,6 +1,7 @@
 """The array API's elementwise functions."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, overload
 
@@ -9,7 +10,7 @@ from numpy._core.umath import clip as clip_ufunc  # type: ignore[attr-defined]
 
 from .. import ops
 from .._op import Kind, Op
-from .._spec import DType, Shape, Spec
+from .._spec import Array, DType, Shape, Spec
 from ._aliasing import take_view
 from ._conversion import ASTYPE, asarray
 from ._creation import zeros_like
@@ -534,13 +535,44 @@ def _float_and_scalar(draw: Sampler) -> Example:
     return [draw.array(draw.shape(), dtype, 0.5, 9), np.array(draw.choice([0.5, 1.7]), dtype)], {}
 
 
-@composite("pow_half", reference=np.sqrt, example=lambda draw: (_float_and_scalar(draw)[0][:1], {}))
+def _plainly(ufunc: np.ufunc, is_ordinary: Callable[..., Any]) -> Callable[..., Any]:
+    """The shortcut of a composite that only mends the special cases of `ufunc`."""
+
+    def compute(*arrays: Array) -> Any:
+        return ufunc(*arrays) if is_ordinary(*arrays) else None
+
+    def shortcut(x: Spec, *others: Spec) -> Any:
+        return compute if x.contiguous and x.size and not any(y.ndim for y in others) else None
+
+    return shortcut
+
+
+def _has_no_sign(x: Array) -> bool:
+    return not np.count_nonzero(np.signbit(x))
+
+
+def _is_finite(x: Array) -> Any:
+    return np.count_nonzero(np.isfinite(x)) == x.size  # quicker than `all`
+
+
+@composite(
+    "pow_half",
+    reference=np.sqrt,
+    shortcut=_plainly(np.sqrt, _has_no_sign),
+    example=lambda draw: (_float_and_scalar(draw)[0][:1], {}),
+)
 def POW_HALF(x: Tensor) -> Tensor:
     """`STANDARD_POW` for the Python float 0.5, in half the steps."""
     return sqrt(where(x == -math.inf, math.inf, x + 0.0))
 
 
-@composite("standard_pow", reference=np.power, promote=POW.promote, example=_float_and_scalar)
+@composite(
+    "standard_pow",
+    reference=np.power,
+    shortcut=_plainly(np.power, lambda x, y: y.item() != 0.5 or _has_no_sign(x)),
+    promote=POW.promote,
+    example=_float_and_scalar,
+)
 def STANDARD_POW(x1: Tensor, x2: Tensor) -> Tensor:
     """For a repeated exponent of 0.5 NumPy takes a square root, which is wrong at -inf and -0."""
     is_root, x1_like = x2 == 0.5, partial(asarray, dtype=x1.dtype)
@@ -576,13 +608,23 @@ def _is_float(x: Tensor | complex) -> bool:
     return x.dtype.kind == "f" if isinstance(x, Tensor) else isinstance(x, float)
 
 
-@composite("complex_expm1", reference=np.expm1, example=complex_example)
+@composite(
+    "complex_expm1",
+    reference=np.expm1,
+    shortcut=_plainly(np.expm1, lambda x: _is_finite(x) and np.count_nonzero(x) == x.size),
+    example=complex_example,
+)
 def COMPLEX_EXPM1(x: Tensor) -> Tensor:
     """NumPy misses the standard's values at zero, infinity and NaN, which `exp` has right."""
     return where(logical_and(isfinite(x), x != 0), apply(EXPM1, x), exp(x) - 1)
 
 
-@composite("complex_tanh", reference=np.tanh, example=complex_example)
+@composite(
+    "complex_tanh",
+    reference=np.tanh,
+    shortcut=_plainly(np.tanh, _is_finite),
+    example=complex_example,
+)
 def COMPLEX_TANH(x: Tensor) -> Tensor:
     """At infinity the standard gives the imaginary zero the operand's sign, and NumPy may not."""
     result = apply(TANH, x)
@@ -590,7 +632,12 @@ def COMPLEX_TANH(x: Tensor) -> Tensor:
     return where(isinf(apply(REAL, x)) & flipped, conj(result), result)
 
 
-@composite("complex_sign", reference=np.sign, example=complex_example)
+@composite(
+    "complex_sign",
+    reference=np.sign,
+    shortcut=_plainly(np.sign, _is_finite),
+    example=complex_example,
+)
 def COMPLEX_SIGN(x: Tensor) -> Tensor:
     """NumPy lets an infinite part hide a NaN in the other, and the standard does not."""
     return where(isnan(x), complex(math.nan, math.nan), apply(SIGN, x))

@@ -208,10 +208,13 @@ def _selection_cost(x: Spec, shape: Shape, indices: Sequence[Spec]) -> float:
 
 def _take(x: Array, *indices: Array, key: Key) -> Any:
     # `np.take` is faster than brackets and gives C order, but copies all of a strided operand.
-    if len(indices) == 1 and indices[0].ndim and indices[0].dtype.kind == "i":
-        axis = len(key) - 1
+    if len(indices) == 1 and (index := indices[0]).ndim:
+        axis, kind = len(key) - 1, index.dtype.kind
         if key[axis] == ARRAY and key.count(WHOLE) == axis and x.flags.c_contiguous and x.size:
-            return x.take(indices[0], axis)
+            if kind == "i":
+                return x.take(index, axis)
+            if kind == "b" and index.ndim == 1 < x.ndim:
+                return x.take(index.nonzero()[0], axis)
     return x[indices if len(key) == len(indices) else numpy_key(key, indices)]
 
 

@@ -2,7 +2,9 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -136,7 +138,13 @@ def _vecdot_example(draw: Sampler) -> Example:
     return [draw.array(shape, dtype), draw.array(other, dtype)], {"axis": axis}
 
 
-@composite("vecdot", reference=np.vecdot, example=_vecdot_example)
+def _vecdot_shortcut(x1: Spec, x2: Spec, *, axis: int) -> Callable[..., Any] | None:
+    """Both call BLAS's `dot` for each pair of vectors."""
+    alike = x1 is x2 and x1.contiguous and x1.dtype.char in "fd"
+    return partial(np.vecdot, axis=axis) if alike and x1.ndim > 1 else None
+
+
+@composite("vecdot", reference=np.vecdot, shortcut=_vecdot_shortcut, example=_vecdot_example)
 def VECDOT(x1: Tensor, x2: Tensor, *, axis: int) -> Tensor:
     if len({x.shape[normalize_axis_index(axis, x.ndim, "vecdot")] for x in (x1, x2)}) > 1:
         raise ValueError(f"vecdot: shapes {x1.shape} and {x2.shape} differ on axis {axis}")

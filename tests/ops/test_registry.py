@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._call import PART
+from eagerly._call import PART, bind
 from eagerly._op import Kind, registry
 from eagerly._spec import UNKNOWN, spec_like
 from eagerly.ops._dispatch import apply, constant
@@ -118,3 +118,28 @@ def test_an_op_gives_what_its_rule_and_its_reference_say(op, mode, gate, caplog)
             assert all(promised in (UNKNOWN, length) for promised, length in lengths), label
             assert not spec.known or spec.strides == spec_like(value).strides, label
             check_value(op, arrays, value, expected, label)
+
+
+def with_special_values(array, rng):
+    if array.dtype.kind not in "fc" or not array.size:
+        return array
+    array = array.copy()
+    parts = array.reshape(-1).view(array.real.dtype)
+    parts[rng.integers(parts.size, size=2)] = rng.choice([0.0, -0.0, np.inf, -np.inf, np.nan], 2)
+    return array
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in OPS if op.shortcut and op.kind is Kind.COMPOSITE], ids=lambda op: op.name
+)
+def test_the_shortcut_of_a_composite_has_the_bits_of_its_decomposition(op):
+    rng = np.random.default_rng(zlib.crc32(op.name.encode()))
+    for index in range(60):
+        arrays, attrs = op.example(Sampler(rng, DTYPES, None if index % 4 else 2000))
+        arrays = [with_special_values(x, rng) if index % 3 else x for x in map(np.asarray, arrays)]
+        call = bind(op, tuple(map(spec_like, arrays)), tuple(attrs.items()))
+        with np.errstate(all="ignore"):
+            values = call.run(*arrays), call.body.interpret(*arrays)
+        assert len({(x.shape, x.dtype, spec_like(x).strides) for x in values}) == 1
+        got, expected = (np.where(x == x, x, 0).tobytes() + (x == x).tobytes() for x in values)
+        assert got == expected, call
