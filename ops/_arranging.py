@@ -23,7 +23,19 @@ from ._keys import along
 from ._shapes import SLICE, broadcast_to, expand_dims, flattened, reshape
 from ._tensor import Tensor
 
-__all__ = ["concat", "diff", "meshgrid", "pad", "repeat", "roll", "stack", "tile", "tril", "triu"]
+__all__ = [
+    "concat",
+    "diag",
+    "diff",
+    "meshgrid",
+    "pad",
+    "repeat",
+    "roll",
+    "stack",
+    "tile",
+    "tril",
+    "triu",
+]
 
 _MAX_ROTATED = 4  # axes in one pass, each of which doubles the number of boxes
 
@@ -375,6 +387,17 @@ def tril(x: Operand, /, *, k: SupportsIndex = 0) -> Tensor:
 def triu(x: Operand, /, *, k: SupportsIndex = 0) -> Tensor:
     """Each matrix with zeros below its `k`-th diagonal; positive `k` is above the main one."""
     return apply(TRIU, asarray(x), k=operator.index(k))
+
+
+def diag(x: Operand, /, k: SupportsIndex = 0) -> Tensor:
+    """The matrix with the vector `x` on its `k`th diagonal; or of a matrix, that diagonal."""
+    x, k = asarray(x), operator.index(k)
+    if x.ndim == 2:
+        return x.diagonal(k)
+    if x.ndim != 1:
+        raise ValueError(f"diag takes a vector or a matrix, not {x.ndim} axes")
+    columns = pad(x, (max(k, 0), max(-k, 0))) if k else x
+    return ops.where(ops.eye(columns.size, k=k, dtype=bool, device=x.device), columns, False)
 
 
 def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:

@@ -14,7 +14,7 @@ import eagerly as eg
 
 
 def scipy_checks():
-    from scipy import fft, special, stats
+    from scipy import fft, interpolate, special, stats
     from scipy.cluster import vq
 
     x = np.random.default_rng(0).normal(size=(40, 6))
@@ -24,6 +24,8 @@ def scipy_checks():
         "fft": fft.fft,
         "rfftn": fft.rfftn,
         "whiten": vq.whiten,
+        # It calls `diag` and `view`, which the standard lacks.
+        "RBFInterpolator": lambda x: interpolate.RBFInterpolator(x, x[:, 0] * 1j)(x / 2),
     }
     return {name: (function, x) for name, function in functions.items()}
 
@@ -71,7 +73,9 @@ def outcome():
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", ["logsumexp", "zscore", "fft", "rfftn", "whiten"])
+@pytest.mark.parametrize(
+    "name", ["logsumexp", "zscore", "fft", "rfftn", "whiten", "RBFInterpolator"]
+)
 def test_scipy_gives_tensors_that_match_its_numpy_results(outcome, name):
     assert name in outcome.stdout.split(), outcome.stderr
 

@@ -172,3 +172,13 @@ def test_a_roll_over_many_axes_in_any_layout_is_numpys(shape, axis):
     for x in array, np.asfortranarray(array[::-1])[::-1]:
         rolled = eg.roll(eg.asarray(x, copy=False), shift, axis=axis)
         np.testing.assert_array_equal(rolled.numpy(), np.roll(array, reduced, axis))
+
+
+@pytest.mark.parametrize("k", [0, 2, -1])
+def test_diag_goes_from_a_vector_to_a_matrix_and_back(k):
+    for vector in np.array([1, np.inf], "f4"), np.array([True]), np.zeros(0, "i1"):
+        matrix = eg.diag(vector, k)
+        np.testing.assert_array_equal(matrix.numpy(), np.diag(vector, k), strict=True)
+        np.testing.assert_array_equal(eg.diag(matrix, k).numpy(), vector, strict=True)
+    with pytest.raises(ValueError, match="a vector or a matrix"):
+        eg.diag(1.0, k)
