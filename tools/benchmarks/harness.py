@@ -9,6 +9,8 @@ import attrs
 import numpy as np
 
 OURS = "eagerly"
+PRODUCTS = "its products alone"
+"""A contender that only makes a case's BLAS calls, to show its floor. It has no result to check."""
 
 _TURN_SECONDS = 0.02  # a quick contender is called again and again for about this long
 _SLOW_SECONDS = 0.3  # beside a call this long, cold caches and sleeping threads do not matter
@@ -143,6 +145,8 @@ def _wait_for_quiet() -> None:
 
 
 def _check(name: str, result: Any, expected: Any, tolerance: float) -> None:
+    if name == PRODUCTS:
+        return
     if isinstance(expected, tuple | list):
         for pair in zip(result, expected, strict=True):
             _check(name, *pair, tolerance)

@@ -13,7 +13,7 @@ import eagerly as eg
 from tools.examples.optimizers import Adam
 
 from . import libraries
-from .harness import OURS, Case, Settings, Target
+from .harness import OURS, PRODUCTS, Case, Settings, Target
 
 Contender: TypeAlias = Callable[[], Any]
 
@@ -114,6 +114,16 @@ def _autograd(task: Task) -> Contender:
     return train
 
 
+def _products(task: Task) -> Contender:
+    """For each layer: forward, then back to its matrix and, but for the first, to its input."""
+    products = []
+    for at, matrix in enumerate(task.weights[::2]):
+        x, y = (np.ones((len(task.labels), width), "f4") for width in matrix.shape)
+        products += [(x, matrix, y.copy()), (x.T, y, matrix.copy())]
+        products += [(y, matrix.T, x.copy())] if at else []
+    return lambda: [np.matmul(*each) for each in products * task.steps]
+
+
 def _by_hand(task: Task) -> Any:
     """The same steps in NumPy, with the backward pass written out."""
     weights = [each.copy() for each in task.weights]
@@ -150,6 +160,8 @@ def _cases(
             contenders["PyTorch"] = _pytorch(task)
         if libraries.installed("autograd") and not adam:
             contenders["autograd"] = _autograd(task)
+        if adam:
+            contenders[PRODUCTS] = _products(task)
         name = f"{'-'.join(map(str, widths))}, batch {batch}"
         yield Case(name, contenders, targets, partial(_by_hand, task), steps, tolerance=1e-3)
 
@@ -164,4 +176,5 @@ def wide_net(settings: Settings) -> Iterator[Case]:
     nets = [((784, 1024, 1024, 10), 256), ((500, 1500, 700, 20), 100)]
     if settings.quick:
         nets = [((49, 64, 64, 10), 16)]
-    return _cases(nets, 2 if settings.quick else 20, True, [Target(["PyTorch"], 1.5)])
+    targets = [Target(["PyTorch"], 1.5), Target([PRODUCTS])]
+    return _cases(nets, 2 if settings.quick else 20, True, targets)
