@@ -197,7 +197,7 @@ def pull_back(
     attrs: Attrs,
 ) -> list[Tensor | None]:
     """The gradient of each operand that is needed, in its shape and dtype."""
-    known = [g, out, needed, None, *operands]
+    known = [g, out, needed, *operands]
     if derivative.pointwise:
         unify(known, out._spec.dtype)
     joint = None if derivative.together is None else derivative.together(known, attrs)
@@ -212,7 +212,6 @@ def pull_back(
         elif derivative.pointwise:
             share = apply_pointwise(rule, known, attrs, adjoint=True)
         else:
-            known[3] = position + 1 - len(derivative.rules)
             share = rule(known, attrs)
         if share is not None:
             shares[position] = fit(share, operands[position])

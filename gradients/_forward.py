@@ -95,7 +95,7 @@ def _push_forward(
     if not moving:
         return [None] * (len(result) if type(result) is tuple else 1)
     if derivative.pointwise:
-        known = [None, result, None, None, *operands]
+        known = [None, result, None, *operands]
         unify(known, result.dtype)
         terms = []
         for at in moving:

@@ -1,11 +1,9 @@
 """Applying the instructions of a composite op one by one, so that interceptors see each."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any, TypeAlias
 
-from .._call import PART, Call
-from .._device import holds_devices
+from .._call import PART
 from .._op import Attrs, Op
 from .._program import Body
 from ..ops._dispatch import apply, constant
@@ -21,7 +19,8 @@ def dispatch(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
 def replay(body: Body, operands: Sequence[Tensor], run: Apply = dispatch) -> Any:
     """What the composite would give: a new tensor, or a tuple of them."""
     values = body.program.slots([*operands, *map(constant, body.constants)])
-    for at, call, slots, dead in _steps(body):
+    for at, _, slots, dead in body.schedule:
+        call = body.program.instructions[at][0]
         if call.op is PART:
             values[at] = values[slots[0]][call.attrs["index"]]
         else:
@@ -29,15 +28,3 @@ def replay(body: Body, operands: Sequence[Tensor], run: Apply = dispatch) -> Any
         for slot in dead:
             values[slot] = None  # so that the engine need not keep it in memory
     return body.pack([values[slot]._snapshot() for slot in body.program.outputs])
-
-
-@holds_devices
-@lru_cache(maxsize=256)
-def _steps(body: Body) -> list[tuple[int, Call, tuple[int, ...], list[int]]]:
-    """The instructions that matter, each with the slots that it is the last to read."""
-    last_uses = body.program.last_uses()
-    return [
-        (at, call, slots, [slot for slot in slots if last_uses[slot] == at])
-        for at, (call, slots) in enumerate(body.program.instructions)
-        if at in last_uses or not call.batchable
-    ]

@@ -11,7 +11,6 @@ needs ask for, and they ask by the names of their parameters:
     out       the result, or a tuple of them
     x         the operand named `x`, which may be a Python scalar; a list, if it is starred
     x_like    its `shape`, `dtype`, `ndim` and `size`, without its value. See `zeros_as`.
-    index     which of the starred operands the rule is for
     needed    for each operand, whether its gradient is wanted
     axis      any other name is an attribute of the op, and `**attrs` is all of them
 
@@ -31,8 +30,8 @@ from .._op import Attrs, Op
 
 Linearity: TypeAlias = Literal["jointly", "separately"]
 
-# A rule's arguments are picked from one list: these four, and then the operands.
-_FIXED = {"g": 0, "out": 1, "needed": 2, "index": 3}
+# A rule's arguments are picked from one list: these three, and then the operands.
+_FIXED = {"g": 0, "out": 1, "needed": 2}
 FIRST_OPERAND = len(_FIXED)
 
 _MAX_CACHED_PLANS = 64  # for each op
@@ -80,8 +79,7 @@ class Plan:
 class Derivative:
     """How to differentiate one op."""
 
-    rules: tuple[Rule | None, ...]  # for each operand
-    starred: bool = False  # the last rule serves all further operands
+    rules: tuple[Rule | None, ...]  # for each operand; the last serves all further ones
     together: Rule | None = None
     linear: Linearity | None = None
     pointwise: bool = False
@@ -135,7 +133,6 @@ def describe(
     assert set(rules) <= set(places), f"rules for {set(rules)}, but operands {operands}"
     return Derivative(
         tuple(Rule(rules[name], places) if name in rules else None for name in places),
-        starred="*" in operands,
         together=together and Rule(together, places),
         linear=linear,
     )

@@ -510,10 +510,8 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 ** x2`. An integer to a negative integer power is an error."""
     if type(x2) is int:
         x1 = asarray(x1)
-        if (
-            x2 == 2 and x1.dtype.kind != "b"
-        ):  # as NumPy's operator does; it cannot fail, so it fuses
-            return apply(SQUARE, x1)
+        if x2 == 2 and x1.dtype.kind != "b":
+            return apply(SQUARE, x1)  # as NumPy's operator does; it cannot fail, so it fuses
         if x2 < 0 and x1.dtype.kind in "biu":
             raise ValueError(f"pow: {x1.dtype} to the negative power {x2}; make either a float")
     elif type(x2) is not float or x2 == 0.5:

@@ -74,9 +74,7 @@ class Trace:
 
         with tracer.recording():
             self._result = map_nest(take_out, run())
-        self._is_one_tensor = (
-            self._result == _Hole(Tensor, 0) if type(self._result) is _Hole else False
-        )
+        self._is_one_tensor = type(self._result) is _Hole and self._result == _Hole(Tensor, 0)
         self.graph = optimize(tracer.graph(tuple(outputs)))
         self.variables = {x.source for x in self.graph.inputs if isinstance(x.source, Variable)}
         self.has_custom_gradient = tracer.has_custom_gradient

@@ -143,10 +143,8 @@ class Protocols:
             raise BufferError(f"a tensor cannot be exported to DLPack device {dl_device}")
         if own is not None and copy is False:
             raise BufferError(f"a tensor on {self.device} cannot reach the host without a copy")
-        value = self.result()
-        if copy is not False or max_version is None or max_version[0] < 1:
-            return value.__dlpack__(stream=stream, max_version=max_version, copy=True)
-        return value.__dlpack__(stream=stream, max_version=max_version, copy=False)
+        shared = copy is False and max_version is not None and max_version[0] >= 1
+        return self.result().__dlpack__(stream=stream, max_version=max_version, copy=not shared)
 
     def __dlpack_device__(self: "Tensor", /) -> tuple[int, int]:
         return self.device.dlpack_device or _DLPACK_CPU
