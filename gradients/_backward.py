@@ -11,7 +11,7 @@ from .. import ops
 from .._ambient import ambient
 from .._op import Attrs, Op
 from .._spec import DType, Spec, spec_of
-from ..ops._dispatch import _scalar_array, apply_binary
+from ..ops._dispatch import apply_binary, scalar_array
 from ..ops._elementwise import ADD
 from ..ops._tensor import History, Tensor
 from ._primitives import fit, isolated, like, scale
@@ -227,7 +227,7 @@ def unify(known: list[Any], dtype: DType) -> None:
                 known[at] = ops.astype(operand, dtype)
         elif type(operand) is not Spec:
             spec = spec_of((), dtype)
-            known[at] = Tensor(_scalar_array(operand, spec), spec)
+            known[at] = Tensor(scalar_array(operand, spec), spec)
 
 
 def apply_pointwise(rule: Rule, known: list[Any], attrs: Attrs, *, adjoint: bool) -> Any:

@@ -31,7 +31,7 @@ from ._signatures import map_nest, walk
 from ._symbols import current_tracer
 from ._tensor import Tensor
 from ._variable import Variable, Write
-from .random import KEY_DTYPE, Generator, _next_key
+from .random import KEY_DTYPE, KEY_SPEC, Generator, _next_key
 
 __all__ = ["cond", "while_loop"]
 
@@ -98,7 +98,7 @@ def _loop_rule(
     for places, spec in zip(carried, after, strict=True):
         if any(_types([specs[at]]) != _types([spec]) for at in places):
             raise TypeError(f"while_loop: {spec} cannot take the place of operands {places}")
-    if any(_types([specs[at]]) != [((4,), KEY_DTYPE)] for at in keys):
+    if any(_types([specs[at]]) != _types([KEY_SPEC]) for at in keys):
         raise TypeError(f"while_loop: operands {keys} are not all random keys")
     return _types(before)
 

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from .. import ops  # for `stack`, which needs `asarray`
 from .._ambient import ambient, quiet
+from .._checks import MAX_AXES
 from .._device import CPU, DLPACK_CUDA, find_device
 from .._handle import Handle
 from .._op import Kind
@@ -17,7 +18,7 @@ from .._residents import Resident
 from .._spec import Array, DType, Shape, Spec, placed, spec_of
 from ._declare import CHEAP, as_shape, declare, opaque
 from ._device import DeviceLike, apply_on, chosen_device, move, warn_user
-from ._dispatch import Operand, apply, constant
+from ._dispatch import PYTHON_SCALARS, Operand, apply, constant
 from ._dtypes import as_dtype
 from ._examples import Example, Sampler
 from ._lengths import Length
@@ -25,9 +26,7 @@ from ._tensor import Tensor
 
 __all__ = ["asarray", "astype", "from_dlpack"]
 
-_MAX_DEPTH = 64  # NumPy's limit on axes
 _NESTING = (list, tuple)
-_NUMBERS = frozenset({bool, int, float, complex})
 
 
 def _any_array(draw: Sampler) -> Example:
@@ -65,19 +64,28 @@ PACK = declare(
 """A copy in C order."""
 
 
+def copied(x: Tensor) -> Tensor:
+    """For a composite that would otherwise give its operand, or a view of it, as its result."""
+    return apply(PACK, x)
+
+
 def adopt(result: Any) -> Array:
     """A private copy, in C order, of what a user's function returned."""
     array = _as_numpy(result)
     return np.array(array, as_dtype(array.dtype), order="C")
 
 
+def numbers_fit(numbers: Array | Tensor, dtype: DType) -> bool:
+    """Whether the Python numbers behind these, which have only a kind, can take `dtype`."""
+    weak = numbers.dtype.type().item() if numbers.size else False
+    return bool(np.result_type(weak, dtype) == dtype)
+
+
 def _adopt_as(result: Any, *, dtype: DType) -> Array:
-    """An array must have the declared dtype. Python's numbers have none, only a kind."""
+    """Python's numbers are converted. An array must have the declared dtype."""
     array = adopt(result)
-    if type(result) in (*_NUMBERS, *_NESTING):
-        weak = array.dtype.type().item() if array.size else False
-        if np.result_type(weak, dtype) == dtype:
-            return np.array(result, dtype, order="C")
+    if type(result) in (*PYTHON_SCALARS, *_NESTING) and numbers_fit(array, dtype):
+        return np.array(result, dtype, order="C")
     return array
 
 
@@ -152,7 +160,7 @@ def _convert(obj: Any, wanted: DType | None, copy: bool | None, shape: Any) -> T
     if type(obj) is Length:
         dtype = np.dtype(type(obj.value)) if wanted is None else wanted
         return apply(ops._graph_ops.NUMBER, value=obj if obj.is_live else obj.fixed(), dtype=dtype)
-    if type(obj) in _NUMBERS or isinstance(obj, _NESTING):
+    if type(obj) in PYTHON_SCALARS or isinstance(obj, _NESTING):
         if copy is False:
             raise _cannot_borrow(f"a Python {type(obj).__name__} has no array memory")
         return _from_python(obj, wanted)
@@ -197,7 +205,7 @@ def _as_numpy(obj: Any, borrow: bool = False) -> Array:
 
 
 def _from_python(obj: Any, dtype: DType | None) -> Tensor:
-    others = _leaf_types(obj) - _NUMBERS if isinstance(obj, _NESTING) else ()
+    others = _leaf_types(obj) - PYTHON_SCALARS if isinstance(obj, _NESTING) else ()
     if any(issubclass(kind, Tensor) for kind in others):
         for item in obj:
             if dtype is not None and isinstance(item, Tensor):
@@ -217,7 +225,7 @@ def _leaf_types(nest: Sequence[Any]) -> set[type]:
     """The types within nested lists. It goes level by level, so that C does the looping."""
     leaves: set[type] = set()
     level = [nest]
-    for _ in range(_MAX_DEPTH):
+    for _ in range(MAX_AXES):
         kinds = set(map(type, chain.from_iterable(level)))
         nested = {kind for kind in kinds if issubclass(kind, _NESTING)}
         leaves |= kinds - nested

@@ -12,11 +12,11 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from .. import ops
 from .._spec import Array, Shape
 from ._axes import int_tuple
+from ._conversion import copied
 from ._declare import composite, view
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
 from ._layers import headroom, layer
-from ._products import copied
 from ._tensor import Tensor
 
 Pair: TypeAlias = int | Sequence[int]

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._op import Kind, Op, register, registry
 from .._spec import DType, Shape, Spec
-from ._axes import int_tuple
+from ._axes import int_tuple, reduced_shape
 from ._examples import Example, Sampler
 from ._lengths import relaxed_traces
 from ._tracing import trace
@@ -68,6 +68,11 @@ def loop_dtypes(name: str, ufunc: np.ufunc, *kinds: Any) -> tuple[DType, ...]:
         raise TypeError(f"{name} is not defined for {listed}") from error
 
 
+def promoted(*kinds: Any) -> DType:
+    """The common dtype of what an op's `promote` is told: dtypes, and Python scalars' types."""
+    return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
+
+
 def elementwise(name: str, ufunc: np.ufunc, cost: float = MODERATE, **options: Any) -> Op:
     """An op that a ufunc with one result computes. Examples keep to `domain` and `kinds`."""
     return register(elementwise_op(name, ufunc, cost, **options))
@@ -108,8 +113,7 @@ def reduction(name: str, ufunc: np.ufunc, **options: Any) -> Op:
         ufunc.resolve_dtypes((dtype, dtype, None), signature=(dtype, None, None), reduction=True)
         if ufunc.identity is None and any(x.shape[index] == 0 for index in axis):
             raise ValueError(f"{name} of shape {x.shape} over axes {axis} has no elements to take")
-        kept = ((index in axis, length) for index, length in enumerate(x.shape))
-        return tuple(1 if gone else n for gone, n in kept if keepdims or not gone), dtype
+        return reduced_shape(x.shape, axis, keepdims), dtype
 
     def example(draw: Sampler) -> Example:
         x = draw.array(draw.shape(min_side=int(ufunc.identity is None)), draw.dtype())

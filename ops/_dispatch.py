@@ -32,7 +32,7 @@ from ._tensor import Tensor
 
 Operand: TypeAlias = Tensor | ArrayLike
 
-_SCALARS = frozenset({bool, int, float, complex})
+PYTHON_SCALARS = frozenset({bool, int, float, complex})
 _VALUES = (Resident, ndarray)
 _NO_ATTRS: Attrs = {}
 _MAX_CACHED_CALLS = 1024  # for each op
@@ -89,9 +89,9 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
     if call is None:
         return _launch(current, *prepare(op, (left, right), _NO_ATTRS))
     if first is left:
-        first = _scalar_array(left, call.inputs[0])
+        first = scalar_array(left, call.inputs[0])
     if second is right:
-        second = _scalar_array(right, call.inputs[1])
+        second = scalar_array(right, call.inputs[1])
     if type(first) is ndarray and type(second) is ndarray:
         queue = current.queue or defaults.queue
         # With no error state set, the default makes this one test turn away profiled calls too.
@@ -181,7 +181,7 @@ def prepare(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[A
     ready, has_scalars = True, False
     for operand in operands:
         if type(operand) is not Tensor:
-            if type(operand) in _SCALARS:
+            if type(operand) in PYTHON_SCALARS:
                 key.append(type(operand))
                 sources.append(operand)
                 has_scalars = True
@@ -214,8 +214,8 @@ def prepare(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[A
             op.calls[tuple(key)] = call
     if has_scalars:
         for index, source in enumerate(sources):
-            if type(source) in _SCALARS:
-                sources[index] = _scalar_array(source, call.inputs[index])
+            if type(source) in PYTHON_SCALARS:
+                sources[index] = scalar_array(source, call.inputs[index])
     return call, sources, ready
 
 
@@ -231,7 +231,7 @@ def _bind(op: Op, operands: list[Any], attrs: Attrs) -> Call:
     return bind(op, tuple(specs), tuple(attrs.items()))
 
 
-def _scalar_array(value: complex, spec: Spec) -> Array:
+def scalar_array(value: complex, spec: Spec) -> Array:
     if -65504 <= value.real <= 65504 and not value.imag:  # no float dtype overflows, and so warns
         return np.array(value, spec.dtype)
     return quiet().run(np.array, value, spec.dtype)
@@ -242,7 +242,7 @@ def up_to_date(operands: Sequence[Any]) -> list[Any]:
     tensors = []
     for x in operands:
         if type(x) is not Tensor:
-            if type(x) in _SCALARS:
+            if type(x) in PYTHON_SCALARS:
                 tensors.append(x)
                 continue
             x = x._read() if type(x) is ops.Variable else ops.asarray(x)

@@ -11,10 +11,11 @@ import numpy as np
 
 from .. import ops
 from .._spec import Shape
+from ._conversion import copied
 from ._declare import composite
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
-from ._products import DIAGONAL, contract, copied
+from ._products import DIAGONAL, contract
 from ._tensor import Tensor
 
 __all__ = ["einsum"]

@@ -23,6 +23,7 @@ from ._declare import (
     composite,
     declare,
     elementwise,
+    promoted,
 )
 from ._dispatch import Operand, apply, apply_binary
 from ._dtypes import iinfo
@@ -694,7 +695,7 @@ def _where_rule(condition: Spec, x1: Spec, x2: Spec) -> tuple[Shape, DType]:
 
 
 def _promote_branches(condition: Any, *branches: Any) -> tuple[DType, ...]:
-    dtype = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in branches))
+    dtype = promoted(*branches)
     return np.dtype(bool), dtype, dtype
 
 

@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import attrs
-import numpy as np
 
 from .._encoding import with_subgraphs
 from .._steps import Step
 from ._control import COND, WHILE_LOOP
-from ._conversion import asarray
+from ._conversion import asarray, numbers_fit
 from ._device import Unplaced, brought_to, scopes
 from ._graph import Effect, Graph
 from ._graph_ops import GUARD
@@ -39,9 +38,7 @@ def as_argument(value: Any, wanted: TensorSpec, owner: str, name: str) -> Tensor
 
 def _from_python(value: Any, wanted: TensorSpec) -> Tensor:
     plain = asarray(value)
-    weak = plain.dtype.type().item() if plain.size else False
-    fits = np.result_type(weak, wanted.dtype) == wanted.dtype
-    return asarray(value, dtype=wanted.dtype) if fits else plain
+    return asarray(value, dtype=wanted.dtype) if numbers_fit(plain, wanted.dtype) else plain
 
 
 class Caller:

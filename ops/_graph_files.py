@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._call import Call
-from .._checks import bind_untrusted, check_size
+from .._checks import MAX_AXES, bind_untrusted, check_size
 from .._encoding import MAX_NESTING, decode_dtype, decode_slot, decode_step, encode_step, expect
 from .._op import Op
 from .._spec import UNKNOWN, Array, Spec, spec_like, spec_of
@@ -19,7 +19,7 @@ from .._steps import Settings, Step
 from ._graph import Effect, Graph, Input
 from ._tensor import Tensor
 from ._variable import Variable
-from .random import Generator
+from .random import KEY_SPEC, Generator
 
 FORMAT, VERSION = "eagerly.graph", 1
 _MAX_TEXT = 1 << 25  # bytes in the header, which holds the graph's JSON
@@ -213,7 +213,7 @@ class _Reader:
     def _input(self, data: Any) -> Input:
         kind, name = expect(data, dict, "an input")["kind"], expect(data["name"], str, "a name")
         shape = tuple(expect(n, int, "a length") for n in expect(data["shape"], list, "a shape"))
-        if len(shape) > 64 or min(shape, default=0) < (UNKNOWN if kind == "argument" else 0):
+        if len(shape) > MAX_AXES or min(shape, default=0) < (UNKNOWN if kind == "argument" else 0):
             raise ValueError(f"{shape!r:.80} is no shape")
         spec = spec_of(shape, decode_dtype(data["dtype"]))
         check_size(spec, self._max_bytes)
@@ -236,7 +236,7 @@ class _Reader:
             generator._secret = bytes.fromhex(secret)
             generator._seeded = expect(seeded, bool, "seeded")
             generator._count = expect(count, int, "a count")
-            return generator, spec_of((4,), np.dtype(np.uint64))
+            return generator, KEY_SPEC
         if data["kind"] not in ("constant", "variable"):
             raise ValueError(f"there is no kind of input {data['kind']!r:.80}")
         array = np.require(self._arrays[data["id"]], requirements=["C", "A"])

@@ -26,7 +26,7 @@ from ._aliasing import (
     spec_at,
     update,
 )
-from ._dispatch import prepare
+from ._dispatch import PYTHON_SCALARS, prepare
 from ._tensor import Tensor
 
 _FLAG = spec_of((), np.dtype(bool))
@@ -77,7 +77,7 @@ def _fitting(op: Op, target: Spec, other: Spec | type) -> Call | None:
     specs = (target, other) if isinstance(other, Spec) else (target,)
     if not all(spec.known and spec.device is CPU and not spec.example for spec in specs):
         return None
-    if not op.exact or not (isinstance(other, Spec) or other in (bool, int, float, complex)):
+    if not op.exact or not (isinstance(other, Spec) or other in PYTHON_SCALARS):
         return None
     operand = Tensor(None, other) if isinstance(other, Spec) else other()
     call = prepare(op, (Tensor(None, target), operand), {})[0]

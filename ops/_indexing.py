@@ -29,8 +29,8 @@ from ._aliasing import (
 )
 from ._axes import one_axis, with_length
 from ._conversion import asarray
-from ._declare import CHEAP, composite, opaque
-from ._dispatch import Operand, apply, prepare
+from ._declare import CHEAP, composite, opaque, promoted
+from ._dispatch import PYTHON_SCALARS, Operand, apply, prepare
 from ._examples import Example, Sampler
 from ._keys import (
     ARRAY,
@@ -50,7 +50,6 @@ from ._tensor import Tensor
 
 __all__ = ["scatter_add", "take", "take_along_axis"]
 
-_SCALARS = (bool, int, float, complex)
 _PICK_NS = 3.0  # for each element of an index array
 
 
@@ -152,7 +151,7 @@ def _write_element_now(x: Tensor, items: tuple[Any, ...], value: Any) -> bool:
         return False
     if type(value) is Tensor and value._spec is spec_of((), x._spec.dtype) and _is_at_hand(value):
         value = value._source
-    elif type(value) not in _SCALARS:
+    elif type(value) not in PYTHON_SCALARS:
         return False
     if not _names_element(x, items) or (queue := free_queue()) is None:
         return False
@@ -179,8 +178,12 @@ def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
                 return _write(whole, link.settings["key"], link.indices, part)
     if type(value) is Tensor:
         value = detached(value, base)
-    elif type(value) not in _SCALARS or x._spec.dtype != base._spec.dtype:  # as through `real`
-        value = asarray(value, dtype=x.dtype if type(value) in (*_SCALARS, list, tuple) else None)
+    elif (
+        type(value) not in PYTHON_SCALARS or x._spec.dtype != base._spec.dtype
+    ):  # as through `real`
+        value = asarray(
+            value, dtype=x.dtype if type(value) in (*PYTHON_SCALARS, list, tuple) else None
+        )
     if type(value) is Tensor and value.dtype.kind == "c" and x.dtype.kind not in "cb":
         raise TypeError(f"assign: {value.dtype} values do not fit {x.dtype}; take `real` first")
     if indices:
@@ -350,15 +353,11 @@ def _scatter_example(draw: Sampler) -> Example:
     return [x, values, indices], {"key": along(axis, ARRAY)}
 
 
-def _weak(dtype: DType, kind: Any) -> DType:
-    return np.result_type(dtype, kind() if isinstance(kind, type) else kind)
-
-
 SCATTER_ADD = opaque(
     "scatter_add",
     _scatter_add,
     _scatter_rule,
-    promote=lambda x, values, *indices: (x, _weak(x, values), *indices),
+    promote=lambda x, values, *indices: (x, promoted(x, values), *indices),
     cost=_scatter_cost,
     example=_scatter_example,
 )

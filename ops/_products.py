@@ -12,7 +12,6 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from .. import ops
 from .._op import Kind
 from .._spec import DType, Shape, Spec
-from ._conversion import PACK
 from ._declare import broadcast_shape, composite, declare, loop_dtypes, view
 from ._dispatch import Operand, apply, apply_binary
 from ._examples import Example, Sampler
@@ -82,11 +81,6 @@ DIAGONAL = view(
 def conjugate(x: Tensor) -> Tensor:
     """`conj`, without its pass over real numbers."""
     return ops.conj(x) if x.dtype.kind == "c" else x
-
-
-def copied(x: Tensor) -> Tensor:
-    """For a composite that would otherwise give its operand, or a view of it, as its result."""
-    return apply(PACK, x)
 
 
 def contract(left: Tensor, right: Tensor, batch: int, summed: int) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 from .._ambient import enter, leave, numpy_errstate, strict_errstate
 from .._call import PART, Call, bind
 from .._op import Attrs, Op
-from .._spec import Array, Spec, spec_like, spec_of
+from .._spec import Array, Spec, spec_like
 from .._status import Origin
 from .._steps import Step
 from ._declare import composite
@@ -22,7 +22,7 @@ from ._graph import Effect, Graph, Input
 from ._symbols import Scope, Symbol, current_tracer, user_line
 from ._tensor import Tensor
 from ._variable import Variable
-from .random import KEY_DTYPE, Generator
+from .random import KEY_SPEC, Generator
 
 # Caches of calls and plans outlive a function, and with them its constants. So larger arrays are
 # operands, which only the function holds.
@@ -163,8 +163,7 @@ class GraphTracer:
         self._inputs[~slot] = attrs.evolve(self._inputs[~slot], source=source)
 
     def key_from(self, generator: Generator) -> Tensor:
-        spec = spec_of((4,), KEY_DTYPE)
-        return Tensor(self._add(Input(spec, generator)), spec)
+        return Tensor(self._add(Input(KEY_SPEC, generator)), KEY_SPEC)
 
     def versions_of(self, variable: Variable) -> tuple[Symbol, Symbol]:
         if variable not in self._versions:

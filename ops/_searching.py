@@ -14,7 +14,7 @@ from ._axes import Ints, one_axis, reduced_shape, sorted_axes
 from ._conversion import asarray
 from ._declare import CHEAP, opaque
 from ._device import beside
-from ._dispatch import Operand, apply, apply_several
+from ._dispatch import PYTHON_SCALARS, Operand, apply, apply_several
 from ._examples import Example, Sampler
 from ._tensor import Tensor
 
@@ -32,7 +32,6 @@ __all__ = [
 ]
 
 _INDEX = np.dtype(np.intp)
-_SCALARS = (bool, int, float, complex)
 _FEW, _WORTH_SPLITTING = 1000, 2**19  # elements
 
 
@@ -147,11 +146,11 @@ def nonzero(x: Operand, /) -> tuple[Tensor, ...]:
 
 def _comparable(x1: Operand, x2: Operand) -> tuple[Tensor, Tensor]:
     """Both as tensors. A Python scalar takes the other's dtype, if that can hold it."""
-    if type(x1) in _SCALARS:
+    if type(x1) in PYTHON_SCALARS:
         x2 = asarray(x2)
         return _comparable(x2, x1)[::-1]
     x1 = asarray(x1)
-    if type(x2) in _SCALARS:
+    if type(x2) in PYTHON_SCALARS:
         with suppress(OverflowError):
             return x1, beside(asarray(x2, dtype=np.result_type(x1.dtype, x2)), x1)
     return x1, asarray(x2)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._call import stand_in
+from .._checks import MAX_AXES
 from .._device import holds_devices
 from .._node import Node
 from .._op import Kind
@@ -39,7 +40,7 @@ __all__ = [
     "unstack",
 ]
 
-_REVERSALS = [tuple(reversed(range(ndim))) for ndim in range(65)]  # NumPy's limit on axes
+_REVERSALS = [tuple(reversed(range(ndim))) for ndim in range(MAX_AXES + 1)]
 
 
 def _slice_example(draw: Sampler) -> Example:

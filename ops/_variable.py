@@ -27,7 +27,7 @@ from .._submitting import submit
 from .._waiting import block, deadline_of, suspend
 from ._aliasing import Views
 from ._conversion import PACK, asarray
-from ._declare import composite
+from ._declare import composite, promoted
 from ._device import brought_to
 from ._dispatch import Operand, apply, new_node, prepare, up_to_date
 from ._elementwise import ADD, SUBTRACT, as_operand
@@ -72,11 +72,12 @@ def _write_example(draw: Sampler) -> Example:
     return [old, value], {"how": draw.choice(["assign", "add", "multiply"])}
 
 
-def _weak(old: Any, value: Any) -> tuple[Any, Any]:
-    return old, np.result_type(old, value() if isinstance(value, type) else value)
-
-
-@composite("write", reference=_plain_write, example=_write_example, promote=_weak)
+@composite(
+    "write",
+    reference=_plain_write,
+    example=_write_example,
+    promote=lambda old, value: (old, promoted(old, value)),
+)
 def WRITE(old: Tensor, value: Tensor, *, how: str) -> Tensor:
     """`value`, or the function `how` of both operands, in the shape, dtype and layout of `old`."""
     if how != "assign":

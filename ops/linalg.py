@@ -15,12 +15,13 @@ from .. import ops
 from .._spec import Array
 from . import _factorizations as lapack
 from ._aliasing import take_view
+from ._conversion import copied
 from ._declare import composite
 from ._dispatch import Operand, apply, apply_several
 from ._examples import Example, Sampler
 from ._factorizations import check_matrices, draw_matrices
 from ._norms import largest, matrix_norm, norm, vector_norm
-from ._products import DIAGONAL, conjugate, copied, matmul, tensordot, vecdot
+from ._products import DIAGONAL, conjugate, matmul, tensordot, vecdot
 from ._shapes import matrix_transpose
 from ._tensor import Tensor
 

@@ -50,7 +50,7 @@ Seed: TypeAlias = int | Sequence[int] | None
 Size: TypeAlias = int | Sequence[int] | None
 
 KEY_DTYPE = np.dtype(np.uint64)
-_KEY = spec_of((4,), KEY_DTYPE)
+KEY_SPEC = spec_of((4,), KEY_DTYPE)
 _INT64 = np.dtype(np.int64)
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
@@ -243,7 +243,9 @@ class Generator:
     def _draw(self, op: Op, *operands: Tensor, **attrs: Any) -> Tensor:
         if ambient.get().interceptors or (operands and {x.device for x in operands} != {CPU}):
             return apply(op, beside(_next_key(self), *operands), *operands, **attrs)
-        key = Tensor(np.frombuffer(self._next_digest(), KEY_DTYPE), _KEY)  # the same, only sooner
+        key = Tensor(
+            np.frombuffer(self._next_digest(), KEY_DTYPE), KEY_SPEC
+        )  # the same, only sooner
         return apply(op, key, *operands, **attrs)
 
     def spawn(self, n_children: int) -> "list[Generator]":
