@@ -6,6 +6,7 @@ from . import _elementwise_rules as _elementwise_rules
 from . import _fft_rules as _fft_rules
 from . import _linalg_rules as _linalg_rules
 from . import _nn_rules as _nn_rules
+from . import _pooling_rules as _pooling_rules
 from . import _reduction_rules as _reduction_rules
 from . import _structure_rules as _structure_rules
 from . import _traced_rules as _traced_rules

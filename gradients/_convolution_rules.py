@@ -16,9 +16,10 @@ import numpy as np
 from .. import ops
 from .._spec import Shape
 from ..ops._conversion import PACK
-from ..ops._convolution import CONV2D, _convolution_slides, _Slide, in_parts
+from ..ops._convolution import CONV2D, convolution_slides, in_parts
 from ..ops._dispatch import apply
 from ..ops._tensor import Tensor
+from ..ops._windows import Slide
 from ._backward import differentiate
 from ._primitives import Like, as_one_op, widened
 from ._structure_rules import span
@@ -33,7 +34,7 @@ class _Lines:
 
     def __init__(self, images: Shape, weight: Shape, groups: int, **attrs: Any) -> None:
         self.images, self.groups = images, groups
-        self.slides: Sequence[_Slide] = _convolution_slides(weight, **attrs)
+        self.slides: Sequence[Slide] = convolution_slides(weight, **attrs)
         self.strides = down, across = attrs["stride"]
         self.grid = rows, columns = tuple(map(_pitch, self.slides, images[2:]))
         self.length = images[0] * rows * columns
@@ -81,7 +82,7 @@ class _Lines:
         return apply(PACK, ops.moveaxis(x, 0, 1))
 
 
-def _pitch(slide: _Slide, length: int) -> int:
+def _pitch(slide: Slide, length: int) -> int:
     """The places for a row or column. A window may run over into the next one's padding."""
     positions, stride = slide.positions(length), slide.stride
     overrun = (slide.span - 1) // stride - slide.before // stride

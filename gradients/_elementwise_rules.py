@@ -1,19 +1,16 @@
-"""Rules for the elementwise ops, casts, `sum` and `matmul`."""
+"""Rules for the elementwise ops and casts."""
 
 import math
 
 from .. import ops
-from .._spec import Shape
 from ..ops import _elementwise as ew
 from ..ops._conversion import ASTYPE, PACK
 from ..ops._creation import FULL, FULL_LIKE
 from ..ops._erf import ERF, ERF_FLOAT32, GELU_FLOAT32
-from ..ops._products import MATMUL, conjugate
-from ..ops._reductions import SUM
 from ..ops._reinterpreting import IMAG, REAL
 from ..ops._tensor import Tensor
 from ..ops.nn import RELU
-from ._primitives import SCALE, Like, scale
+from ._primitives import SCALE, scale
 from ._table import differentiable, pointwise
 
 
@@ -137,35 +134,3 @@ def _across(g: Tensor, x: Tensor) -> Tensor:
     """The part of `g` at right angles to `x`, over `abs(x)`."""
     unit = ops.sign(x)
     return scale(_ratio(ops.imag(g * ops.conj(unit)), ops.abs(x)), unit * 1j)
-
-
-def _sum_rule(g: Tensor, axis: Shape, keepdims: bool) -> Tensor:
-    leading = axis == tuple(range(len(axis)))  # broadcasting puts those back
-    return g if keepdims or leading else ops.expand_dims(g, axis=axis)
-
-
-differentiable(SUM, "x", x=_sum_rule, linear="jointly")
-
-
-def _matmul_left(g: Tensor, x_like: Like, y: Tensor) -> Tensor:
-    y = conjugate(y)
-    if y.ndim == 1:
-        return g[..., None] * y
-    if x_like.ndim == 1:
-        return (y @ g[..., None])[..., 0] if y.ndim > 2 else y @ g
-    return g @ y.mT
-
-
-def _matmul_right(g: Tensor, x: Tensor, y_like: Like) -> Tensor:
-    x = conjugate(x)
-    if x.ndim == 1:
-        return g * x if y_like.ndim == 1 else x[:, None] * g[..., None, :]
-    if y_like.ndim == 1:
-        return (g[..., None, :] @ x)[..., 0, :] if x.ndim > 2 else g @ x
-    if y_like.ndim == 2 < x.ndim and x._spec.known and g._spec.known:
-        rows = math.prod(x.shape[:-1])  # one product, instead of one for each batch and their sum
-        x, g = ops.reshape(x, (rows, x.shape[-1])), ops.reshape(g, (rows, g.shape[-1]))
-    return x.mT @ g
-
-
-differentiable(MATMUL, "x, y", x=_matmul_left, y=_matmul_right, linear="separately")

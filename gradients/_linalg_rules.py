@@ -12,7 +12,7 @@ from .._spec import Array
 from ..ops import _factorizations as lapack
 from ..ops._declare import opaque
 from ..ops._dispatch import apply
-from ..ops._products import conjugate
+from ..ops._products import MATMUL, conjugate
 from ..ops._tensor import Tensor
 from ..ops.linalg import PINV, _significant, eig, eigh, inv, solve, svd
 from ._primitives import Like
@@ -57,6 +57,30 @@ def _diagonal_matrix(values: Tensor) -> Tensor:
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
     """The skew and the Hermitian part."""
     return (x - _adjoint(x)) * 0.5, (x + _adjoint(x)) * 0.5
+
+
+def _matmul_left(g: Tensor, x_like: Like, y: Tensor) -> Tensor:
+    y = conjugate(y)
+    if y.ndim == 1:
+        return g[..., None] * y
+    if x_like.ndim == 1:
+        return (y @ g[..., None])[..., 0] if y.ndim > 2 else y @ g
+    return g @ y.mT
+
+
+def _matmul_right(g: Tensor, x: Tensor, y_like: Like) -> Tensor:
+    x = conjugate(x)
+    if x.ndim == 1:
+        return g * x if y_like.ndim == 1 else x[:, None] * g[..., None, :]
+    if y_like.ndim == 1:
+        return (g[..., None, :] @ x)[..., 0, :] if x.ndim > 2 else g @ x
+    if y_like.ndim == 2 < x.ndim and x._spec.known and g._spec.known:
+        rows = math.prod(x.shape[:-1])  # one product, instead of one for each batch and their sum
+        x, g = ops.reshape(x, (rows, x.shape[-1])), ops.reshape(g, (rows, g.shape[-1]))
+    return x.mT @ g
+
+
+differentiable(MATMUL, "x, y", x=_matmul_left, y=_matmul_right, linear="separately")
 
 
 def _solve_rule(g: Tensor, a: Tensor, b_like: Like, out: Tensor, needed: list[bool]) -> Gradients:

@@ -1,11 +1,11 @@
-"""Rules for maxima, products and running totals. None divides by an element, which may be zero."""
+"""Rules for reductions and running totals. None divides by an element, which may be zero."""
 
 import math
 
 from .. import ops
 from .._spec import Shape
 from ..ops._products import conjugate
-from ..ops._reductions import CUMULATIVE_PROD, CUMULATIVE_SUM, MAX, MIN, PROD
+from ..ops._reductions import CUMULATIVE_PROD, CUMULATIVE_SUM, MAX, MIN, PROD, SUM
 from ..ops._tensor import Tensor
 from ._primitives import scale
 from ._structure_rules import span
@@ -25,6 +25,11 @@ def attains(x: Tensor, extreme: Tensor) -> Tensor:
 def share_evenly(g: Tensor, winners: Tensor, axis: Shape) -> Tensor:
     shares = ops.astype(winners, ops.result_type(g, ops.float32))
     return scale(g / ops.sum(shares, axis=axis, keepdims=True), shares)
+
+
+def _sum_rule(g: Tensor, axis: Shape, keepdims: bool) -> Tensor:
+    leading = axis == tuple(range(len(axis)))  # broadcasting puts those back
+    return g if keepdims or leading else ops.expand_dims(g, axis=axis)
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axis: Shape, keepdims: bool) -> Tensor:
@@ -63,6 +68,7 @@ def _cumulative_prod_rule(g: Tensor, x: Tensor, axis: int, include_initial: bool
     return scale(total, _product_before(x, axis))
 
 
+differentiable(SUM, "x", x=_sum_rule, linear="jointly")
 differentiable(MAX, "x", x=_extreme_rule)
 differentiable(MIN, "x", x=_extreme_rule)
 differentiable(PROD, "x", x=_prod_rule)

@@ -16,12 +16,13 @@ from .. import ops
 from .._op import Op
 from .._spec import Array, Shape
 from ._axes import Ints, one_axis, sorted_axes
-from ._convolution import avg_pool2d, conv2d, max_pool2d
+from ._convolution import conv2d
 from ._declare import CHEAP, elementwise, opaque
 from ._dispatch import Operand, apply
 from ._erf import GELU_FLOAT32, erf
 from ._examples import Example, Sampler
 from ._layers import headroom, layer
+from ._pooling import avg_pool2d, max_pool2d
 from ._tensor import Tensor
 
 __all__ = [
