@@ -9,7 +9,7 @@ import numpy as np
 from .. import ops
 from .._op import registry
 from .._spec import DType, Shape, Spec
-from ..ops._aliasing import Step
+from ..ops._aliasing import ViewPath
 from ..ops._arranging import CONCAT, PAD, REPEAT, ROTATE, PadMode, Widths
 from ..ops._axes import with_length
 from ..ops._conversion import PACK
@@ -108,7 +108,7 @@ def _laid_out_as(g: Tensor, like: Like) -> Tensor:
     return ops.permute_dims(apply(PACK, ops.permute_dims(g, order)), _inverse(order))
 
 
-def _refuse_mixed_bits(base: DType, path: tuple[Step, ...]) -> None:
+def _refuse_mixed_bits(base: DType, path: ViewPath) -> None:
     for _, settings in path:
         if not _same_numbers(base, dtype := dict(settings).get("dtype", base)):
             raise NotImplementedError(
@@ -117,7 +117,7 @@ def _refuse_mixed_bits(base: DType, path: tuple[Step, ...]) -> None:
 
 
 def _overwritten_rule(
-    g: Tensor, x_like: Like, indices: Sequence[Any], path: tuple[Step, ...], key: Key
+    g: Tensor, x_like: Like, indices: Sequence[Any], path: ViewPath, key: Key
 ) -> Tensor:
     _refuse_mixed_bits(g.dtype, path)
     if any(name in (RESHAPE.name, VIEW.name, VIEW_COPY.name) for name, _ in path):
@@ -126,7 +126,7 @@ def _overwritten_rule(
     return apply(ASSIGN, g, zero, *indices, path=path, key=key)
 
 
-def _assigned_rule(g: Tensor, indices: Sequence[Any], path: tuple[Step, ...], key: Key) -> Tensor:
+def _assigned_rule(g: Tensor, indices: Sequence[Any], path: ViewPath, key: Key) -> Tensor:
     _refuse_mixed_bits(g.dtype, path)
     for name, settings in path:
         if name == RESHAPE.name:

@@ -13,19 +13,8 @@ from .._device import CPU, holds_devices
 from .._node import Node
 from .._op import Kind, Op
 from .._spec import Array, Spec, spec_following, spec_of
-from ._aliasing import (
-    Step,
-    View,
-    Views,
-    detached,
-    expire_views,
-    follow,
-    free_queue,
-    locate,
-    overwrite_now,
-    spec_at,
-    update,
-)
+from ._aliasing import View, ViewPath, Views, expire_views, follow, locate, spec_at
+from ._assigning import copied_if_view, free_queue, overwrite_now, update
 from ._dispatch import PYTHON_SCALARS, prepare
 from ._tensor import Tensor
 
@@ -60,12 +49,12 @@ def combine_in_place(op: Op, target: Tensor, other: Any) -> bool:
     if base._spec.dtype != target._spec.dtype or not base._spec.known:
         return False
     del value  # if it is a view of the base, its hold would make the write copy that
-    operand = detached(other, base) if type(other) is Tensor else other
+    operand = copied_if_view(other, base) if type(other) is Tensor else other
     update(base, _queued(op), operand, Tensor(np.zeros((), bool), _FLAG), path=path)
     return True
 
 
-def _combine(x: Array, ufunc: np.ufunc, path: tuple[Step, ...], y: Any) -> None:
+def _combine(x: Array, ufunc: np.ufunc, path: ViewPath, y: Any) -> None:
     part = follow(x, path) if path else x
     ufunc(part, y, part)
 
@@ -97,14 +86,14 @@ def _queued(op: Op) -> Op:
     ufunc, promote, cost = op.ufunc, op.promote, op.cost
     assert ufunc is not None and promote is not None and not callable(cost)
 
-    def overwrite(x: Array, y: Array, done: Array, *, path: tuple[Step, ...]) -> Array:
+    def overwrite(x: Array, y: Array, done: Array, *, path: ViewPath) -> Array:
         if not done:
             part = follow(x, path)
             steps = partial(ufunc, part, y, part), partial(done.fill, True)
             deque(map(operator.call, steps), 0)  # no bytecode runs between them, so no Ctrl-C
         return x
 
-    def reference(x: Array, y: Array, done: Array, *, path: tuple[Step, ...]) -> Array:
+    def reference(x: Array, y: Array, done: Array, *, path: ViewPath) -> Array:
         return x if done else overwrite(x.copy("K"), y, done.copy(), path=path)
 
     return Op(

@@ -13,20 +13,8 @@ from .._call import Call
 from .._device import CPU
 from .._outlines import Box, Boxes, framed
 from .._spec import UNKNOWN, Array, DType, Shape, Spec, spec_following, spec_of
-from ._aliasing import (
-    Step,
-    View,
-    detached,
-    follow,
-    free_queue,
-    locate,
-    overwrite_now,
-    retrace,
-    spec_at,
-    take_pick,
-    take_view,
-    update,
-)
+from ._aliasing import View, ViewPath, follow, locate, spec_at, take_again, take_pick, take_view
+from ._assigning import copied_if_view, free_queue, overwrite_now, update
 from ._axes import one_axis, with_length
 from ._conversion import asarray
 from ._declare import CHEAP, composite, opaque, promoted
@@ -172,12 +160,12 @@ def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
         links = view.chain()
         for at, link in enumerate(links):
             if link.indices:
-                whole = retrace(base, links[:at])
+                whole = take_again(base, links[:at])
                 part = apply(TAKE, whole, *link.indices, **link.settings)
-                _write(retrace(part, links[at + 1 :]), key, indices, value)
+                _write(take_again(part, links[at + 1 :]), key, indices, value)
                 return _write(whole, link.settings["key"], link.indices, part)
     if type(value) is Tensor:
-        value = detached(value, base)
+        value = copied_if_view(value, base)
     elif (
         type(value) not in PYTHON_SCALARS or x._spec.dtype != base._spec.dtype
     ):  # as through `real`
@@ -187,7 +175,7 @@ def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
     if type(value) is Tensor and value.dtype.kind == "c" and x.dtype.kind not in "cb":
         raise TypeError(f"assign: {value.dtype} values do not fit {x.dtype}; take `real` first")
     if indices:
-        indices = [detached(index, base) for index in indices]
+        indices = [copied_if_view(index, base) for index in indices]
     elif _names_element(x, key):
         key, indices = (ARRAY,) * len(key), key
     update(base, ASSIGN, value, *indices, path=path, key=key)
@@ -247,12 +235,12 @@ TAKE = opaque(
 """A copy of `x[key]`."""
 
 
-def _overwrite(x: Array, value: Array, *indices: Array, path: tuple[Step, ...], key: Key) -> Array:
+def _overwrite(x: Array, value: Array, *indices: Array, path: ViewPath, key: Key) -> Array:
     follow(x, path)[numpy_key(key, indices)] = value
     return x
 
 
-def _assign(x: Array, value: Array, *indices: Array, path: tuple[Step, ...], key: Key) -> Array:
+def _assign(x: Array, value: Array, *indices: Array, path: ViewPath, key: Key) -> Array:
     replaces_all = not path and key in ((ELLIPSIS,), (WHOLE,))
     result = np.empty_like(x) if replaces_all else x.copy("K")
     return _overwrite(result, value, *indices, path=path, key=key)
@@ -265,7 +253,7 @@ def _check_fits(name: str, value: Shape, target: Shape) -> None:
         raise ValueError(f"{name}: a value of shape {value} cannot be broadcast to shape {shown}")
 
 
-def _assign_rule(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], key: Key) -> Spec:
+def _assign_rule(x: Spec, value: Spec, *indices: Spec, path: ViewPath, key: Key) -> Spec:
     shape = spec_at(x, path).shape
     target, given = selected_shape(shape, key, indices), value.shape
     one_element = not target and ELLIPSIS not in key
@@ -276,13 +264,11 @@ def _assign_rule(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], k
     return spec_following(x.shape, x.dtype, [x])
 
 
-def _assign_cost(x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], key: Key) -> float:
+def _assign_cost(x: Spec, value: Spec, *indices: Spec, path: ViewPath, key: Key) -> float:
     return _selection_cost(x, selected_shape(spec_at(x, path).shape, key, indices), indices)
 
 
-def _assign_outline(
-    x: Spec, value: Spec, *indices: Spec, path: tuple[Step, ...], key: Key
-) -> Boxes | None:
+def _assign_outline(x: Spec, value: Spec, *indices: Spec, path: ViewPath, key: Key) -> Boxes | None:
     """Only for a box of half of `x` or more: a smaller one is better written in place."""
     if indices or value.dtype != x.dtype or any(name != SLICE.name for name, _ in path):
         return None

@@ -11,7 +11,8 @@ from .._device import holds_devices
 from .._op import Op, registry
 from .._spec import Spec
 from . import _elementwise as ew
-from ._aliasing import View, locate, update
+from ._aliasing import View, locate
+from ._assigning import update
 from ._device import Unplaced
 from ._dispatch import apply, apply_binary, prepare
 from ._in_place import combine_in_place

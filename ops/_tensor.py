@@ -52,7 +52,7 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
         if source is _aliasing.STALE:
             _aliasing.refresh(self)
             source = self._source
-        if type(source) is _aliasing.Overwriting:
+        if type(source) is _assigning.Overwriting:
             with source.lock:
                 return source.array
         if type(source) is Node and source.is_update and source.seq < _failures.last_delivery:
@@ -179,7 +179,7 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
         source, view, steps = self._source, self._aliases, []
         if source is _aliasing.STALE and type(view) is _aliasing.View:
             source, steps = view.base._source, view.chain()
-        if type(source) is _aliasing.Overwriting:
+        if type(source) is _assigning.Overwriting:
             return f"<Tensor {self._spec} pending>"
         snapshot = Tensor(source, self._spec)
         state, value = snapshot._state(), snapshot._current()
@@ -226,4 +226,4 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
 
 
 # Tensors are made by ops and have ops as methods. These come last to close that circle.
-from . import _aliasing, _device, _indexing, _operators  # noqa: E402, F401
+from . import _aliasing, _assigning, _device, _indexing, _operators  # noqa: E402, F401

@@ -8,7 +8,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import _batches
-from eagerly.ops._aliasing import free_queue, overwrite_now
+from eagerly.ops._assigning import free_queue, overwrite_now
 from eagerly.ops._dispatch import prepare
 from eagerly.ops._elementwise import ADD
 
