@@ -6,8 +6,7 @@ A `Call` is worked out once and cached, so none of this runs per op.
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial
-from itertools import repeat
-from operator import methodcaller
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,15 +16,14 @@ from numpy.lib.stride_tricks import as_strided
 from . import cpu
 from ._device import CPU, Device, holds_devices
 from ._kernels import guarded
-from ._matmul import plain_product
 from ._op import MAPS, Attrs, Kind, Op, register
 from ._outlines import Outline
 from ._placement import device_for, local_spec, place
+from ._plain import conform, plain_form
 from ._program import Body
 from ._spec import (
     UNKNOWN,
     Array,
-    Shape,
     Spec,
     placed,
     spec_following,
@@ -115,7 +113,11 @@ def bind(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...]
     outline = op.outline(*inputs, **attributes) if op.outline and output.size else None
     opaque = op.kind is Kind.OPAQUE and outline is None
     can_fail = opaque or (op.can_fail is not None and op.can_fail(*inputs))
-    run = _plain_form(op, inputs, attributes, output)
+    run = (
+        itemgetter(attributes["index"])
+        if op is PART
+        else plain_form(op, inputs, attributes, output)
+    )
     may_use_blas = (opaque or op.kind is Kind.PRODUCT) and not op.user_code
     if may_use_blas and sum(spec.nbytes for spec in (*inputs, output)) >= _MAY_THREAD_BYTES:
         run = guarded(run)
@@ -144,7 +146,7 @@ def _by_shortcut(
     shortcut: Callable[..., Any], body: Body, spec: Spec, op: Op, *arrays: Array
 ) -> Any:
     value = shortcut(*arrays)
-    return body.interpret(*arrays) if value is None else _conform(value, spec, op)
+    return body.interpret(*arrays) if value is None else conform(value, spec, op)
 
 
 def _bind_crossing(op: Op, inputs: tuple[Spec, ...], attributes: Attrs) -> Call:
@@ -217,92 +219,6 @@ def view_offset(call: Call) -> int:
         return int(call.op.rule(*call.inputs, **call.attrs)[1])
     base = stand_in(call.inputs[0])
     return int(call.run(base).ctypes.data - base.ctypes.data)
-
-
-def _plain_form(
-    op: Op, inputs: tuple[Spec, ...], attributes: Attrs, output: Spec
-) -> Callable[..., Any]:
-    if op.kind is Kind.CAST:
-        if output.contiguous and output.shape == inputs[0].shape:
-            return methodcaller("astype", output.dtype, "C")
-        return partial(_cast, output)
-    if op.kind is Kind.ELEMENTWISE and op.ufunc is not None:
-        return _ufunc_form(op, op.ufunc, inputs, output)
-    if op.kind is Kind.PRODUCT:
-        return plain_product(inputs, output)
-    if op.kind is Kind.REDUCTION:
-        assert op.ufunc is not None
-        settings = {**attributes, "dtype": output.dtype, "out": ...}
-        compute: Callable[..., Any] = partial(op.ufunc.reduce, **settings)
-        if inputs[0].contiguous:
-            return compute
-    elif op.shortcut and (shortcut := op.shortcut(*inputs, **attributes)):
-        compute = shortcut
-    else:
-        function = op.reference or op.formula
-        assert function is not None
-        compute = partial(function, **attributes) if attributes else function
-    if op.kind is Kind.VIEW or op is PART:
-        return compute
-    return lambda *arrays: _conform(compute(*arrays), output, op)
-
-
-def _cast(output: Spec, array: Array) -> Array:
-    result = output.empty()
-    np.copyto(result, array, casting="unsafe")
-    return result
-
-
-def _ufunc_form(
-    op: Op, ufunc: np.ufunc, inputs: tuple[Spec, ...], output: Spec
-) -> Callable[..., Any]:
-    if all(spec.contiguous for spec in inputs):
-        return ufunc if output.ndim else partial(ufunc, out=...)
-    exact = op.exact and all(spec.dtype.kind != "c" for spec in inputs)
-    if exact and output.contiguous:
-        return partial(ufunc, order="C")
-    # NumPy leaves its vector loops, and so changes its bits, on negative strides.
-    backwards = [min(spec.strides, default=0) < 0 for spec in inputs]
-    if exact or not any(backwards):
-        return lambda *arrays: ufunc(*arrays, out=output.empty())
-    return lambda *arrays: ufunc(
-        *(
-            array.copy("K") if flip else array
-            for array, flip in zip(arrays, backwards, strict=True)
-        ),
-        out=output.empty(),
-    )
-
-
-def _conform(value: Any, spec: Spec, op: Op) -> Any:
-    """Check a reference's result against what its rule promised, and lay it out accordingly."""
-    if spec.parts:
-        if not isinstance(value, (tuple, list)) or len(value) != len(spec.parts):
-            raise TypeError(f"{op.name} must return {len(spec.parts)} arrays, as its rule declares")
-        return tuple(map(_conform, value, spec.parts, repeat(op)))
-    array = np.asarray(value)
-    as_declared = array.dtype is spec.dtype and array.shape == spec.shape
-    if as_declared and spec.contiguous and array.flags.carray:
-        return array
-    if spec.shape == (UNKNOWN,) and array.dtype is spec.dtype and array.ndim == 1:
-        return array if array.flags.carray else array.copy()
-    if array.dtype != spec.dtype:
-        raise TypeError(f"{op.name} gave dtype {array.dtype}, but {spec.dtype} was declared")
-    if array.shape != spec.shape:
-        if not _may_be(spec.shape, array.shape):
-            raise ValueError(f"{op.name} gave shape {array.shape}, but {spec.shape} was declared")
-        if array.flags.carray:
-            return array
-        spec = spec_of(array.shape, array.dtype)
-    laid_out = array.flags.c_contiguous if spec.contiguous else spec_like(array) is spec
-    return array if laid_out and array.flags.aligned else _cast(spec, array)
-
-
-def _may_be(declared: Shape, shape: Shape) -> bool:
-    if len(declared) != len(shape):
-        return False
-    pairs = zip(declared, shape, strict=True)
-    return all(want in (UNKNOWN, got) for want, got in pairs)
 
 
 PART = register(

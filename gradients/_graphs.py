@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..ops._graph import Graph, Value
-from ..ops._graph_calling import Retrace
 from ..ops._graph_passes import simplify
+from ..ops._graph_retracing import Retrace
 from ._tape import GradientTape, Unconnected
 
 

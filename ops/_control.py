@@ -14,6 +14,7 @@ from .. import cpu
 from .._ambient import ambient, strict_errstate
 from .._call import Call, bind
 from .._device import CPU, Device, find_device, holds_devices
+from .._encoding import with_subgraphs
 from .._op import Kind, Op
 from .._placement import device_for
 from .._residents import transfer
@@ -160,6 +161,7 @@ COND = _forms("cond", rule=_cond_rule, reference=_run_cond, cost=_cond_cost)
 WHILE_LOOP = _forms(
     "while_loop", rule=_loop_rule, reference=_run_loop, cost=lambda *_, **__: math.inf
 )
+with_subgraphs.update({forms[0].name: forms[:2] for forms in (COND, WHILE_LOOP)})
 
 
 class _Block:

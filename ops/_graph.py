@@ -423,7 +423,9 @@ class Graph(Subgraph):
 
         Operands are traced tensors. The rule returns the step's new result, or None to keep it.
         """
-        return ops._graph_calling.retrace(self, rule)
+        from ._graph_retracing import retrace  # which makes graphs
+
+        return retrace(self, rule)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically, with the present state of all that the graph captured."""
