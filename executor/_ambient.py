@@ -1,4 +1,7 @@
-"""What is current for the caller: executor, scope, interceptors and floating-point state."""
+"""What is current for the caller: executor, scope, interceptors and floating-point state.
+
+Any thread runs this.
+"""
 
 import threading
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """An op applied to operands of given specs: its result's spec, its cost and its plain form.
 
-A `Call` is worked out once and cached, so none of this runs per op.
+A `Call` is worked out once and cached, so none of this runs per op. Any thread runs this.
 """
 
 import math

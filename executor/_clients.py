@@ -1,4 +1,4 @@
-"""Who is calling: a thread or, inside an event loop, a task."""
+"""Who is calling: a thread or, inside an event loop, a task. Any thread runs this."""
 
 import sys
 import threading

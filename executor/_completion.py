@@ -1,4 +1,4 @@
-"""Waiting for several handles."""
+"""Waiting for several handles. Clients run this, and runners announce arrivals."""
 
 from collections import deque
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""`Executor` and `Scope`: the public face of a queue."""
+"""`Executor` and `Scope`: the public face of a queue. Clients run this."""
 
 import concurrent.futures
 import itertools

@@ -1,4 +1,7 @@
-"""Users' functions as nodes: their arguments, and calling them on a thread or an event loop."""
+"""Users' functions as nodes: their arguments, and calling them on a thread or an event loop.
+
+Clients submit. A runner calls a `Job`, and an event loop's task a `CoroutineJob`.
+"""
 
 import inspect
 import math

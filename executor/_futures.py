@@ -1,4 +1,7 @@
-"""Handles and executors as `concurrent.futures` knows them."""
+"""Handles and executors as `concurrent.futures` knows them.
+
+Clients make futures, and whichever thread settles a node completes its future.
+"""
 
 import concurrent.futures
 import threading
@@ -109,7 +112,8 @@ class _Task:
 
     def __init__(self, call: partial[Any]) -> None:
         self.__name__ = name_of(call)
-        self.call, self.future, self.claim = call, _PoolFuture[Any](), threading.Lock()
+        self.call, self.future = call, _PoolFuture[Any]()
+        self.claim = threading.Lock()  # taken for good by whichever runs or drops it first
 
     def __call__(self) -> None:
         if not (self.claim.acquire(blocking=False) and self.future.set_running_or_notify_cancel()):

@@ -1,4 +1,4 @@
-"""`Handle`: the client's end of a node."""
+"""`Handle`: the client's end of a node. Any thread runs this."""
 
 import math
 from collections.abc import Callable, Generator

@@ -10,7 +10,7 @@ from typing import Any
 
 _joining = threading.RLock()  # guards `_locks`
 _locks: list[weakref.ref[Any]] = []
-_held: list[Any] = []  # by the thread that forks
+_held: list[Any] = []  # the locks that the thread which forks has taken
 
 
 class _Own(threading.local):

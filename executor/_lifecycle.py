@@ -1,4 +1,4 @@
-"""What happens to queued work at `fork` and at exit."""
+"""What happens to queued work at `fork` and at exit. The thread that forks or exits runs this."""
 
 import atexit
 import importlib

@@ -1,4 +1,4 @@
-"""Nodes, and the other things that can be waited for."""
+"""Nodes, and the other things that can be waited for. Any thread runs this."""
 
 import itertools
 import sys
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ._queue import Queue, Work
 
 LOCK = threading.RLock()
-"""Guards every queue, node, failure and the worker pool. It is never held while work runs.
+"""Guards every queue, node, failure, variable and the worker pool. No work runs under it.
 
 Under the GIL a lock for each executor would buy no parallelism, and with one lock whatever spans
 executors (dependencies, failures, cancelling, finding deadlocks, fork) needs no lock order.

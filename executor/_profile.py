@@ -1,4 +1,4 @@
-"""`profile`: what the executors did, as data and as a table."""
+"""`profile`: what the executors did, as data and as a table. Any thread runs this."""
 
 import operator
 import os

@@ -30,7 +30,7 @@ active: dict["Queue", None] = {}
 living: set[weakref.ref["Queue"]] = set()
 """Every queue. A WeakSet would run Python code as each dies, and so could swallow a Ctrl-C."""
 
-_BURST = 16
+_BURST = 16  # submits between looks at the clock
 
 ALL_SYNCHRONOUS = os.environ.get("EAGERLY_SYNC", "") not in ("", "0")
 

@@ -24,7 +24,7 @@ from ._workers import workers
 PATIENCE_NS = 250e6
 """How much work a waiting client takes on. Ctrl-C has to wait for the batch in hand."""
 
-_BURST_SECONDS = 0.001
+_BURST_SECONDS = 0.001  # nodes are pouring in if the queue's `last_burst` is more recent
 
 lingering: dict[Queue, None] = {}
 """Queues that wait a moment for more nodes, so as to run them as one batch."""

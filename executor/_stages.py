@@ -19,7 +19,7 @@ T = TypeVar("T")
 MIN_HEIR_BYTES = 2**17
 """Smaller results get new memory: that costs less than finding out whether an input is free."""
 
-_MAX_CHOICES = 4
+_MAX_CHOICES = 4  # of inputs that one result may be written over
 
 Binding: TypeAlias = tuple[int, int]
 """One of a table's buffers, and how many bytes into it."""

@@ -63,7 +63,7 @@ def block(event: Event, deadline: float | None = None) -> None:
 
 def _sleep_until(event: Event, deadline: float | None) -> None:
     queue, inside = event.queue, ambient.get().node
-    signal = threading.Lock()
+    signal = threading.Lock()  # guards nothing: `wake` releases it
     signal.acquire()
 
     def wake() -> None:

@@ -1,4 +1,7 @@
-"""Automatic differentiation: tapes, forward mode, and a rule for each op."""
+"""Automatic differentiation: tapes, forward mode, and a rule for each op.
+
+It all runs on the client that records or differentiates, and only applies ops.
+"""
 
 from . import _convolution_rules as _convolution_rules
 from . import _device_rules as _device_rules

@@ -11,7 +11,7 @@ from ..ops._declare import is_built_in
 from ..ops._symbols import current_tracer
 from ..ops._tensor import Tensor
 from ._backward import differentiate
-from ._log import is_followed, logging, override, run_again
+from ._log import is_followed, new_log, override, run_again
 from ._primitives import like, zeros_as
 from ._recorder import Recorder, is_inexact
 from ._table import describe, table
@@ -81,7 +81,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         places = [at for at, leaf in enumerate(leaves(args)) if type(leaf) is Tensor]
         operands = [leaf._snapshot() for leaf in leaves(args) if type(leaf) is Tensor]
         # The ops inside are recorded too: the gradient may use them, and be differentiated.
-        with logging() as log:
+        with new_log() as log:
             passed = set(map(log.slot, operands))
             result, backward = call(*args, **kwargs)
             values = leaves(result)
@@ -119,7 +119,7 @@ def recompute_grad(function: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not _is_recording():
             return function(*args, **kwargs)
-        with logging() as log:
+        with new_log() as log:
             result = function(*args, **kwargs)
             flat = list(map(_frozen, leaves(result)))
             values = [leaf for leaf in flat if is_inexact(leaf)]

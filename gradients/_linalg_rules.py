@@ -173,7 +173,7 @@ def _eigvals_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return _eig_rule((ops.take_along_axis(g, pairing), None), again)
 
 
-def _spectral(
+def _enter_spectral(
     op: Op, rule: Callable[..., Tensor], troubled: Callable[[Tensor], Tensor], at: int | None = None
 ) -> None:
     """Enter `rule(g, x, out)` for an op that gives values, or has them `at` a place among vectors.
@@ -196,10 +196,10 @@ def _spectral(
 
 
 differentiable(lapack.CHOLESKY, "x", x=_cholesky_rule)
-_spectral(lapack.EIGH, lambda g, x, out: _eigh_rule(g, out), is_repeated, 0)
-_spectral(lapack.EIGVALSH, lambda g, x, out: _eigh_rule((g, None), eigh(x)), is_repeated)
-_spectral(lapack.EIG, lambda g, x, out: _eig_rule(g, out), is_repeated, 0)
-_spectral(lapack.EIGVALS, _eigvals_rule, is_repeated)
+_enter_spectral(lapack.EIGH, lambda g, x, out: _eigh_rule(g, out), is_repeated, 0)
+_enter_spectral(lapack.EIGVALSH, lambda g, x, out: _eigh_rule((g, None), eigh(x)), is_repeated)
+_enter_spectral(lapack.EIG, lambda g, x, out: _eig_rule(g, out), is_repeated, 0)
+_enter_spectral(lapack.EIGVALS, _eigvals_rule, is_repeated)
 
 
 def _leading(basis: Tensor, g: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
@@ -274,6 +274,6 @@ def _pinv_rule(g: Tensor, x: Tensor, rtol: Sequence[Any], out: Tensor) -> Tensor
 
 
 differentiable(lapack.QR, "x", x=_qr_rule)
-_spectral(lapack.SVD, lambda g, x, out: _svd_rule(g, out), _is_repeated_or_null, 1)
-_spectral(lapack.SVDVALS, _svdvals_rule, _is_repeated_or_null)
+_enter_spectral(lapack.SVD, lambda g, x, out: _svd_rule(g, out), _is_repeated_or_null, 1)
+_enter_spectral(lapack.SVDVALS, _svdvals_rule, _is_repeated_or_null)
 differentiable(PINV, "x, *rtol", x=_pinv_rule)

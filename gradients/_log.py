@@ -72,7 +72,7 @@ class Log(Recorder):
 
 
 @contextmanager
-def logging() -> Iterator[Log]:
+def new_log() -> Iterator[Log]:
     log = Log()
     try:
         with log.recording():

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._device import holds_devices
 from .._spec import Spec
-from ..ops._control import COND, cond, shares
+from ..ops._control import COND, cond, split_operands
 from ..ops._function import Trace
 from ..ops._graph import Graph
 from ..ops._lengths import relaxed_traces
@@ -60,8 +60,8 @@ def _reaches(graph: Graph) -> list[int]:
 
 def _cond_rule(g: Any, needed: list[bool], operands: list[Any], branches: tuple[Graph, ...]) -> Any:
     def backward(taken: int) -> list[Tensor | None]:
-        found: list[Any] = [[None] * len(each) for each in shares(branches, needed[1:])]
-        own, wanted = (shares(branches, each[1:])[taken] for each in (operands, needed))
+        found: list[Any] = [[None] * len(each) for each in split_operands(branches, needed[1:])]
+        own, wanted = (split_operands(branches, each[1:])[taken] for each in (operands, needed))
         found[taken] = _pull_back(branches[taken], own, wanted, g)
         return [
             zeros_as(like(operand)) if wanted and share is None else share

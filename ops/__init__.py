@@ -1,4 +1,8 @@
-"""Tensors and the ops on them."""
+"""Tensors and the ops on them.
+
+An op's public function and its rule run on the client that calls it. What computes it (its
+reference or its shortcut) runs there too or on a runner, and on several threads at once.
+"""
 
 from ._tensor import Tensor as Tensor
 

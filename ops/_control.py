@@ -59,14 +59,16 @@ def _brought(values: Sequence[Any], device: Device) -> list[Any]:
     return [transfer(value, device, keep=True) for value in values]
 
 
-def shares(graphs: Sequence[Graph], operands: Sequence[Any]) -> tuple[Any, Any]:
+def split_operands(graphs: Sequence[Graph], operands: Sequence[Any]) -> tuple[Any, Any]:
     """The operands of each of two graphs."""
     count = len(operands) - len(graphs[1].fed)
     return tuple(operands[:count]), tuple(operands[count:])
 
 
 def _cond_rule(pred: Spec, *specs: Spec, branches: tuple[Graph, Graph]) -> list[Any]:
-    true, false = (call.output.parts for call in map(_bound, branches, shares(branches, specs)))
+    true, false = (
+        call.output.parts for call in map(_bound, branches, split_operands(branches, specs))
+    )
     if _types(true) != _types(false):
         raise TypeError(f"cond: one branch gives {list(true)}, and the other {list(false)}")
     return [(x.shape, x.dtype) for x in true] or [((), bool)]
@@ -77,14 +79,14 @@ def _types(specs: Sequence[Spec]) -> list[tuple[Shape, DType]]:
 
 
 def _cond_cost(pred: Spec, *specs: Spec, branches: tuple[Graph, Graph]) -> float:
-    return max(call.cost for call in map(_bound, branches, shares(branches, specs)))
+    return max(call.cost for call in map(_bound, branches, split_operands(branches, specs)))
 
 
 def _run_cond(
     pred: Array, *arrays: Array, branches: tuple[Graph, Graph], device: Device = CPU
 ) -> Any:
     taken = int(not transfer(pred, CPU, keep=True))
-    operands = shares(branches, arrays)[taken]
+    operands = split_operands(branches, arrays)[taken]
     results = _runner(branches[taken], operands, device)(*operands)
     return results or _brought([np.array(not taken)], device)
 
@@ -93,7 +95,7 @@ def _loop_rule(
     *specs: Spec, graphs: tuple[Graph, Graph], carried: tuple[Shape, ...], keys: Shape
 ) -> list[Any]:
     before = [specs[places[-1]] for places in carried]
-    after = _bound(graphs[1], shares(graphs, specs)[1]).output.parts
+    after = _bound(graphs[1], split_operands(graphs, specs)[1]).output.parts
     if _types(before) != _types(after):
         raise TypeError(f"while_loop: the body is given {before}, but gives {list(after)}")
     for places, spec in zip(carried, after, strict=True):
@@ -122,7 +124,7 @@ def _run_loop(
         values[at] = _in_c_order(values[at])
     for at in itertools.chain(*carried):
         values[at] = _in_c_order(transfer(values[at], device, keep=True))
-    test, body = map(_runner, graphs, shares(graphs, values), (CPU, device))
+    test, body = map(_runner, graphs, split_operands(graphs, values), (CPU, device))
     for turn in itertools.count():
         for at in keys:
             digest = hashlib.blake2s(

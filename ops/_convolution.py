@@ -15,7 +15,7 @@ from ._layers import layer
 from ._tensor import Tensor
 from ._windows import Pair, Slide, as_pair, check_images, draw_images, plain_patches, take_patches
 
-_PART_BYTES = 2**22
+_PART_BYTES = 2**22  # of patches, that a part aims for
 _MAX_PARTS = 16  # the engine joins no more in a batch
 
 

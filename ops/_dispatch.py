@@ -1,4 +1,7 @@
-"""Dispatch: from an op and its operands to a tensor, through the interceptors if there are any."""
+"""Dispatch: from an op and its operands to a tensor, through the interceptors if there are any.
+
+Clients run this.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, cast

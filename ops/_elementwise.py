@@ -534,7 +534,7 @@ def _float_and_scalar(draw: Sampler) -> Example:
     return [draw.array(draw.shape(), dtype, 0.5, 9), np.array(draw.choice([0.5, 1.7]), dtype)], {}
 
 
-def _plainly(ufunc: np.ufunc, is_ordinary: Callable[..., Any]) -> Callable[..., Any]:
+def _ufunc_if_ordinary(ufunc: np.ufunc, is_ordinary: Callable[..., Any]) -> Callable[..., Any]:
     """The shortcut of a composite that only mends the special cases of `ufunc`."""
 
     def compute(*arrays: Array) -> Any:
@@ -557,7 +557,7 @@ def _is_finite(x: Array) -> Any:
 @composite(
     "pow_half",
     reference=np.sqrt,
-    shortcut=_plainly(np.sqrt, _has_no_sign),
+    shortcut=_ufunc_if_ordinary(np.sqrt, _has_no_sign),
     example=lambda draw: (_float_and_scalar(draw)[0][:1], {}),
 )
 def POW_HALF(x: Tensor) -> Tensor:
@@ -568,7 +568,7 @@ def POW_HALF(x: Tensor) -> Tensor:
 @composite(
     "standard_pow",
     reference=np.power,
-    shortcut=_plainly(np.power, lambda x, y: y.item() != 0.5 or _has_no_sign(x)),
+    shortcut=_ufunc_if_ordinary(np.power, lambda x, y: y.item() != 0.5 or _has_no_sign(x)),
     promote=POW.promote,
     example=_float_and_scalar,
 )
@@ -610,7 +610,9 @@ def _is_float(x: Tensor | complex) -> bool:
 @composite(
     "complex_expm1",
     reference=np.expm1,
-    shortcut=_plainly(np.expm1, lambda x: _is_finite(x) and np.count_nonzero(x) == x.size),
+    shortcut=_ufunc_if_ordinary(
+        np.expm1, lambda x: _is_finite(x) and np.count_nonzero(x) == x.size
+    ),
     example=complex_example,
 )
 def COMPLEX_EXPM1(x: Tensor) -> Tensor:
@@ -621,7 +623,7 @@ def COMPLEX_EXPM1(x: Tensor) -> Tensor:
 @composite(
     "complex_tanh",
     reference=np.tanh,
-    shortcut=_plainly(np.tanh, _is_finite),
+    shortcut=_ufunc_if_ordinary(np.tanh, _is_finite),
     example=complex_example,
 )
 def COMPLEX_TANH(x: Tensor) -> Tensor:
@@ -634,7 +636,7 @@ def COMPLEX_TANH(x: Tensor) -> Tensor:
 @composite(
     "complex_sign",
     reference=np.sign,
-    shortcut=_plainly(np.sign, _is_finite),
+    shortcut=_ufunc_if_ordinary(np.sign, _is_finite),
     example=complex_example,
 )
 def COMPLEX_SIGN(x: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""`x += y` and `x[key] += y` as one pass of the ufunc, with no temporary and no write-back."""
+"""`x += y` and `x[key] += y` as one pass of the ufunc, with no temporary and no write-back.
+
+Clients run this, and a runner computes what they queue.
+"""
 
 import operator
 from collections import deque
@@ -26,7 +29,7 @@ def combine_in_place(op: Op, target: Tensor, other: Any) -> bool:
     # The value comes first, since a view that is taken again may come in another layout.
     value = other._current() if type(other) is Tensor else other
     kind: Any = other._spec if type(other) is Tensor else type(other)
-    if (call := _fitting(op, target._spec, kind)) is None:
+    if (call := _overwritable_call(op, target._spec, kind)) is None:
         return False
     base, path = locate(target)
     if type(base._aliases) is Views and base._aliases.variable is not None:
@@ -61,7 +64,7 @@ def _combine(x: Array, ufunc: np.ufunc, path: ViewPath, y: Any) -> None:
 
 @holds_devices
 @lru_cache(maxsize=1024)
-def _fitting(op: Op, target: Spec, other: Spec | type) -> Call | None:
+def _overwritable_call(op: Op, target: Spec, other: Spec | type) -> Call | None:
     """The call, if it cannot fail and has the same bits when it writes to its first operand."""
     specs = (target, other) if isinstance(other, Spec) else (target,)
     if not all(spec.known and spec.device is CPU and not spec.example for spec in specs):

@@ -1,4 +1,7 @@
-"""`Routine`: calling a graph, as one node that reads and writes all its variables in one step."""
+"""`Routine`: calling a graph, as one node that reads and writes all its variables in one step.
+
+Clients run this. LOCK makes the writes of a call that runs on its caller one step.
+"""
 
 import bisect
 import math

@@ -32,7 +32,8 @@ __all__ = [
 ]
 
 _INDEX = np.dtype(np.intp)
-_FEW, _WORTH_SPLITTING = 1000, 2**19  # elements
+_FEW = 1000  # elements, for which NumPy's own `nonzero` is as quick
+_WORTH_SPLITTING = 2**19  # elements; from here on a count is a sum, which threads can share
 
 
 def _extreme(name: str, method: Any) -> Op:

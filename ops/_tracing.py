@@ -1,4 +1,4 @@
-"""Recording ops into a `Program` instead of running them."""
+"""Tracing a composite op's decomposition into a `Body`. Users' functions go by `_recording`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from ._tensor import Tensor
 
 
 class Tracer:
-    """The interceptor at the bottom of the stack while a function is traced."""
+    """The interceptor at the bottom of the stack while a decomposition is traced."""
 
     def __init__(self, specs: Sequence[Spec]) -> None:
         self.arguments = [Tensor(Symbol(~index), spec) for index, spec in enumerate(specs)]

@@ -1,7 +1,7 @@
 """`Variable`: a tensor whose value is replaced by writes, in the order that they were submitted.
 
-Its source is its latest version: a value, or the write that makes it. `Variable._read` is the only
-way out of it, and `Variable._write` the only way in.
+Its source is its latest version: a value, or the write that makes it. Clients replace that under
+LOCK, in `_write_now` or by queueing a write, and read it with `Variable._read`.
 """
 
 import math
