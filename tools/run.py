@@ -4,7 +4,6 @@ import argparse
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -63,9 +62,12 @@ def _file_names(graph: eg.Graph) -> list[str]:
     return [f"output_{index}" for index in range(len(graph.outputs))]
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path) -> eg.Tensor:
     with path.open("rb") as file:
         try:
-            return eg.asarray(np.lib.format.read_array(file, allow_pickle=False))
+            tensor = eg.asarray(np.lib.format.read_array(file, allow_pickle=False))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path} is no .npy file of numbers: {error}") from None
+        if file.read(1):
+            raise ValueError(f"{path} goes on after its array: it holds several, or is damaged")
+    return tensor

@@ -48,6 +48,7 @@ def test_earlier_results_are_replaced_only_when_asked_and_inputs_never(capsys):
         (["graph", "missing.npy"], "missing.npy"),
         (["graph", "objects.npy"], "objects.npy is no .npy file of numbers"),
         (["graph", "named"], "named is no .npy file"),
+        (["graph", "twice.npy"], "twice.npy goes on after its array"),
         (["graph", "wide.npy"], "not float64[3, 2]"),
         (["x.npy", "x.npy"], "no safetensors file"),
     ],
@@ -55,6 +56,7 @@ def test_earlier_results_are_replaced_only_when_asked_and_inputs_never(capsys):
 def test_bad_input_is_named_and_nothing_is_written(arguments, cause, capsys, tmp_path):
     np.save("objects.npy", np.array([None]))
     np.save("wide.npy", X.T)
+    (tmp_path / "twice.npy").write_bytes((tmp_path / "x.npy").read_bytes() * 2)
     assert main(["run", *arguments]) == 1
     assert cause in capsys.readouterr().err
     assert not list(tmp_path.glob("output*"))
