@@ -373,10 +373,7 @@ class Graph(Subgraph):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run it as one node. Gives a dict of named outputs, a tuple, or the only output."""
-        outputs = self._caller(args, kwargs)
-        if self.output_names:
-            return dict(zip(self.output_names, outputs, strict=True))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return as_result(self.output_names, self._caller(args, kwargs))
 
     @cached_property
     def _caller(self) -> Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Tensor]]:
@@ -439,6 +436,13 @@ class Graph(Subgraph):
         from . import _graph_files
 
         return _graph_files.load(path, max_bytes)
+
+
+def as_result(names: Sequence[str], outputs: Sequence[Tensor]) -> Any:
+    """What a call of a graph gives."""
+    if names:
+        return dict(zip(names, outputs, strict=True))
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 # These make and read graphs, and graphs have them as methods.

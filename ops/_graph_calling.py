@@ -26,6 +26,20 @@ def as_argument(value: Any, wanted: TensorSpec, owner: str, name: str) -> Tensor
     return value  # type: ignore[no-any-return]
 
 
+def as_arguments(
+    owner: str, wanted: Mapping[str, TensorSpec], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Tensor]:
+    """`as_argument` for each of `wanted`, which may be given by position or by name."""
+    names = list(wanted)
+    if len(args) > len(names) or set(names[len(args) :]) != set(kwargs):
+        raise TypeError(
+            f"{owner} takes the arguments {names}, and was given {len(args)} by position"
+            + f" and {list(kwargs)} by name" * bool(kwargs)
+        )
+    given = dict(zip(names, args, strict=False), **kwargs)
+    return [as_argument(given[name], wanted[name], owner, name) for name in names]
+
+
 def _from_python(value: Any, wanted: TensorSpec) -> Tensor:
     plain = asarray(value)
     return asarray(value, dtype=wanted.dtype) if numbers_fit(plain, wanted.dtype) else plain
@@ -41,18 +55,11 @@ class Caller:
         self._routine = Routine(graph)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Tensor]:
-        names = list(self._arguments)
-        if len(args) > len(names) or set(names[len(args) :]) != set(kwargs):
-            raise TypeError(
-                f"{self._name} takes the arguments {names}, and was given {len(args)} by position"
-                + f" and {list(kwargs)} by name" * bool(kwargs)
-            )
-        given = dict(zip(names, args, strict=False), **kwargs)
-        tensors = [as_argument(given[x], self._arguments[x], self._name, x) for x in names]
+        tensors = as_arguments(self._name, self._arguments, args, kwargs)
         variables = self._variables + [x for x in tensors if isinstance(x, Variable)]
         if len(set(variables)) < len(variables):
             raise ValueError(f"{self._name} would get one variable twice; trace it for that case")
-        for name, tensor in zip(names, tensors, strict=True):
+        for name, tensor in zip(self._arguments, tensors, strict=True):
             if name in self._written and not isinstance(tensor, Variable):
                 raise TypeError(f"{self._name} writes to {name}, so that must be a variable")
         for scope in scopes():  # the steps follow their operands there

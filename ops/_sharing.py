@@ -21,7 +21,8 @@ from ..service._remote import RemoteDevice, operand_of
 from ._conversion import asarray
 from ._device import brought_to
 from ._dispatch import Operand, apply_several, new_node, prepare
-from ._graph_calling import as_argument
+from ._graph import as_result
+from ._graph_calling import as_argument, as_arguments
 from ._symbols import current_tracer
 from ._tensor import Tensor
 from ._tensor_spec import TensorSpec
@@ -181,17 +182,11 @@ class SharedGraph:
         self._results = lru_cache(maxsize=1024)(self._ask_results)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        names = list(self.arguments)
-        if len(args) > len(names) or set(names[len(args) :]) != set(kwargs):
-            raise TypeError(f"{self._op.name} takes the arguments {names}")
-        given = dict(zip(names, args, strict=False), **kwargs)
-        tensors = [as_argument(given[x], self.arguments[x], self._op.name, x) for x in names]
+        tensors = as_arguments(self._op.name, self.arguments, args, kwargs)
         results = self._results(tuple([(x.dtype, x.shape) for x in tensors]))
         operands = brought_to(self.device, self._op, list(map(asarray, tensors)))
         outputs = _submit(self._op, operands, results, self._described.writes)
-        if self._described.names:
-            return dict(zip(self._described.names, outputs, strict=True))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return as_result(self._described.names, outputs)
 
     def _ask_results(self, inputs: tuple[tuple[DType, Shape], ...]) -> list[Spec]:
         request = m.DescribeGraph(self.name, [(dtype.name, shape) for dtype, shape in inputs])
