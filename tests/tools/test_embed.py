@@ -215,3 +215,6 @@ def test_one_worker_serves_the_model_to_several_processes(
         expected = minilm.forward(NUMPY, model.config, model.weights, *batch)
         np.testing.assert_allclose(np.load(f"{path}.npy"), expected, atol=1e-5, strict=True)
     assert "is client 3" in server.log
+    (bad := tmp_path / "bad.txt").write_text("café", "cp1252")
+    with pytest.raises(SystemExit, match=r"bad\.txt is not UTF-8"):
+        embed_served.main(["--model", tiny_model, "embed", "--worker", server.address, str(bad)])

@@ -38,7 +38,11 @@ def export(model: minilm.Model, path: Path) -> None:
 def embed_file(address: str, model_name: str, source: Path) -> str:
     model, output = minilm.load(model_name), source.with_name(f"{source.name}.npy")
     with source.open(encoding="utf-8-sig") as file, eg.connect(address) as worker:
-        encode, count = worker.graph("minilm"), embed.count_lines(file)
+        try:
+            count = embed.count_lines(file)
+        except UnicodeError as error:
+            raise UnicodeError(f"{source} is not UTF-8 text ({error})") from None
+        encode = worker.graph("minilm")
         pending: deque[tuple[Sequence[int], eg.Tensor]] = deque()
         with embed.npy_rows(output, count, model.config.width) as save:
 
