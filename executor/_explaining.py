@@ -7,7 +7,8 @@ from traceback import walk_stack
 from types import FrameType
 from typing import TextIO
 
-from ._node import LOCK, Event, Node, awaited_by, user_frame
+from ._frames import user_frame
+from ._node import LOCK, Event, Node, awaited_by
 from ._queue import Queue, living
 from ._runner import waiting_for_core
 

@@ -5,9 +5,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from ._frames import OUR_PACKAGES
 from ._status import Origin
 
 if TYPE_CHECKING:
@@ -43,18 +43,9 @@ now: Callable[[], int] = itertools.count(1).__next__
 """The logical clock that orders submits and deliveries."""
 
 _new = object.__new__
-OUR_PACKAGES = frozenset({"eagerly", "eagerly.ops", "eagerly.gradients"})
 
 awaited_by: dict["Node", list["Event"]] = {}
 """What the user code of running nodes waits for."""
-
-
-def user_frame(top: FrameType | None = None) -> FrameType:
-    """The innermost frame that is not eagerly's, on this thread's stack or from `top` outwards."""
-    frame = top or sys._getframe(1)
-    while frame.f_globals.get("__package__") in OUR_PACKAGES and (outer := frame.f_back):
-        frame = outer
-    return frame
 
 
 class Event:

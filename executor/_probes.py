@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import attrs
 
-from ._node import Event, Node, user_frame
+from ._frames import user_frame
+from ._node import Event, Node
 
 if TYPE_CHECKING:
     from ._call import Call

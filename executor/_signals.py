@@ -4,7 +4,7 @@ import signal
 from traceback import walk_tb
 from typing import Any
 
-from ._node import OUR_PACKAGES
+from ._frames import OUR_PACKAGES
 
 
 def is_interrupt(error: BaseException) -> bool:

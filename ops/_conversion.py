@@ -12,12 +12,13 @@ from .. import ops  # for `stack`, which needs `asarray`
 from .._ambient import ambient, quiet
 from .._checks import MAX_AXES
 from .._device import CPU, DLPACK_CUDA, find_device
+from .._frames import warn_user
 from .._handle import Handle
 from .._op import Kind
 from .._residents import Resident
 from .._spec import Array, DType, Shape, Spec, placed, spec_of
 from ._declare import CHEAP, as_shape, declare, opaque
-from ._device import DeviceLike, apply_on, chosen_device, move, warn_user
+from ._device import DeviceLike, apply_on, chosen_device, move
 from ._dispatch import PYTHON_SCALARS, Operand, apply, constant
 from ._dtypes import as_dtype
 from ._examples import Example, Sampler

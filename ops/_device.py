@@ -1,7 +1,5 @@
 """Placement as clients see it: device scopes, the policy on implicit copies, and `to_device`."""
 
-import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,7 +13,7 @@ from .._device import CPU, find_device
 from .._device import Device as Device
 from .._device import DeviceLike as DeviceLike
 from .._dropping import ops_on_devices
-from .._node import OUR_PACKAGES
+from .._frames import warn_user
 from .._op import Attrs, Kind, Op
 from .._placement import device_for
 from .._residents import transfer
@@ -87,14 +85,6 @@ def check_copy(op: Op, spec: Spec, target: Device) -> None:
     if current != "warn":
         raise ValueError(f"{message}, and the placement policy is {current!r}; use `to_device`")
     warn_user(f"{message}, so it is copied", RuntimeWarning)
-
-
-def warn_user(message: str, category: type[Warning]) -> None:
-    """Warn at the innermost line that is not eagerly's."""
-    frame, level = sys._getframe(), 1
-    while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
 
 
 def check_operands(call: Call, kinds: Sequence[Any]) -> bool:

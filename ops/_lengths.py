@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._node import OUR_PACKAGES
+from .._frames import OUR_PACKAGES
 from .._steps import ARITHMETIC, Formula
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._ambient import enter, leave, numpy_errstate, strict_errstate
 from .._call import PART, Call, bind
+from .._frames import user_line
 from .._op import Attrs, Op
 from .._spec import Array, Spec, spec_like
 from .._status import Origin
@@ -19,7 +20,7 @@ from ._device import scopes
 from ._dispatch import apply, prepare
 from ._examples import Example, Sampler
 from ._graph import Effect, Graph, Input
-from ._symbols import Scope, Symbol, current_tracer, user_line
+from ._symbols import Scope, Symbol, current_tracer
 from ._tensor import Tensor
 from ._variable import Variable
 from .random import KEY_SPEC, Generator

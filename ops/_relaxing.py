@@ -14,6 +14,7 @@ from typing import Any
 from attrs import evolve
 
 from .._call import Call
+from .._frames import user_line
 from .._op import Attrs, Kind, Op
 from .._spec import Spec
 from .._steps import LENGTH, Formula, Step, find, substitute
@@ -22,7 +23,7 @@ from ._graph import Input
 from ._graph_ops import GUARD, NUMBER
 from ._lengths import Length, present, relaxed_traces
 from ._recording import GraphTracer
-from ._symbols import Symbol, current_tracer, user_line
+from ._symbols import Symbol, current_tracer
 from ._tensor import Tensor
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from .._ambient import ambient
-from .._node import user_frame
+from .._frames import user_line
 from .._status import Origin
 
 if TYPE_CHECKING:
@@ -47,12 +47,6 @@ class Symbol:
             f"{user_line()} needs the value of {self}, which has none yet; branch with `eg.cond` "
             "or `eg.where`, loop with `eg.while_loop`, or pass a Python value instead"
         )
-
-
-def user_line() -> Origin:
-    """The innermost line on the stack that is not eagerly's."""
-    frame = user_frame()
-    return Origin(frame.f_code.co_filename, frame.f_lineno)
 
 
 def current_tracer() -> "GraphTracer | None":
