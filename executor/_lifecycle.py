@@ -58,8 +58,7 @@ def _in_child() -> None:
 
 def _at_exit() -> None:
     try:
-        if not _died_of_ctrl_c():
-            _drain()
+        finish_work()
     finally:
         _cancelling.cancel(_cancelling.queued_nodes())
         # No thread may be in compiled code while Python unloads it.
@@ -69,7 +68,10 @@ def _at_exit() -> None:
         _failures.report(everything=True)
 
 
-def _drain() -> None:
+def finish_work() -> None:
+    """At exit, wait for all that is queued, unless the process died of Ctrl-C."""
+    if _died_of_ctrl_c():
+        return
     while active:
         _strand_coroutines()
         with LOCK:

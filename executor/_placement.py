@@ -12,7 +12,7 @@ import numpy as np
 
 from ._device import CPU, Device, holds_devices
 from ._program import Program, flatten
-from ._residents import Resident, buffer_on, keep_copies, note_use
+from ._residents import Resident, buffer_on, keep_copies_of, note_use
 from ._spec import Array, Spec, placed, spec_like, spec_of
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def place(local: "Call", inputs: tuple[Spec, ...], bind: Callable[..., "Call"]) 
         return call
     twin = attrs.evolve(call)  # with `call`, its `run` would make a cycle that pins the device
     twin.quick = twin.run
-    alone = Program(inputs, ((twin, tuple(~at for at in range(len(inputs)))),), (0,))
+    alone = Program.of(twin)
 
     def run(*values: Any) -> Any:
         return run_on(device, alone, values)[0]
@@ -87,9 +87,3 @@ def _localized(program: Program) -> tuple[Program, tuple[Array, ...], tuple[Any,
     outputs: tuple[Any, ...] = local.outputs
     slots = [slot for at in outputs for slot in (at if type(at) is tuple else (at,))]
     return local._replace(outputs=tuple(dict.fromkeys(slots))), constants, outputs
-
-
-def keep_copies_of(constants: Sequence[Any]) -> None:
-    for constant in constants:
-        if type(constant) is np.ndarray:
-            keep_copies(constant)

@@ -40,6 +40,11 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
 
+    @staticmethod
+    def of(call: "Call") -> "Program":
+        """One call, on inputs of its own."""
+        return Program(call.inputs, ((call, tuple(~at for at in range(len(call.inputs)))),), (0,))
+
     def spec(self, slot: int) -> Spec:
         return self.inputs[~slot] if slot < 0 else self.instructions[slot][0].output
 

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -61,6 +62,12 @@ def keep_copies(array: Array) -> _Version:
         _versions[key] = _Version()
         weakref.finalize(array, _versions.pop, key, None).atexit = False
     return _versions[key]
+
+
+def keep_copies_of(constants: Sequence[Any]) -> None:
+    for constant in constants:
+        if type(constant) is np.ndarray:
+            keep_copies(constant)
 
 
 def forget_copies(array: Array) -> None:

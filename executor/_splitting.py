@@ -12,8 +12,9 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._device import CPU, Device
-from ._placement import device_for, keep_copies_of, run_on
+from ._placement import device_for, run_on
 from ._program import Body, Program
+from ._residents import keep_copies_of
 
 if TYPE_CHECKING:
     from ._call import Call

@@ -208,9 +208,7 @@ def beside(made: Tensor, *operands: Any) -> Tensor:
 
 def apply_on(given: DeviceLike, op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
     """`apply` on the chosen device, if there is one, with no regard for the policy."""
-    if given is None and not ambient.get().interceptors:
-        return apply(op, *operands, **attrs)
-    if given is None and not scopes():
+    if given is None and not (ambient.get().interceptors and scopes()):
         return apply(op, *operands, **attrs)
     target = chosen_device(given)
     with Unplaced(), DeviceScope(target):

@@ -60,15 +60,11 @@ def worker_status(
 ) -> dict[str, Any]:
     """A worker's health, clients, queues and memory, as plain data. Arguments are `connect`'s."""
     require()
-    import msgspec
-
     from ..service._client import SocketLink
 
     link = SocketLink(address, token, tls, timeout, wants_report=True)
     link.close()
-    report: dict[str, Any] = msgspec.to_builtins(link.greeting)
-    del report["type"]
-    return report
+    return link.greeting.as_dict()  # type: ignore[union-attr]
 
 
 def serve(

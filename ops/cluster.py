@@ -115,14 +115,10 @@ class Cluster:
 
     def status(self, worker: Device, /, timeout: float = 10.0) -> dict[str, Any]:
         """A worker's process id, queues and memory, as `worker_status` gives them."""
-        import msgspec
-
         self._check_process()
         with self._lock:
             link = self._workers[self._find(worker)]
-        report: dict[str, Any] = msgspec.to_builtins(link.report(timeout))
-        del report["type"]
-        return report
+        return link.report(timeout).as_dict()
 
     def close(self) -> None:
         """Stop every worker, and Ray too if it was started for them."""
@@ -194,8 +190,7 @@ class Cluster:
     def _at_exit(self) -> None:
         """Ray's own hook comes before ours, so it would end the workers under queued work."""
         try:
-            if not _lifecycle._died_of_ctrl_c():
-                _lifecycle._drain()
+            _lifecycle.finish_work()
         finally:
             self.close()
 

@@ -94,7 +94,7 @@ def copied(lane: Lane, buffer: Buffer, spec: Spec) -> Buffer:
 @lru_cache(maxsize=256)
 def _relay(source: Spec, target: Spec) -> Table:
     call = bind(_RELAY, (source,), (("to", target),))
-    kernels = lower(Program((source,), ((call, (~0,)),), (0,))).stages
+    kernels = lower(Program.of(call)).stages
     return Table([source, target], 1, [(kernel, [(0, 0), (1, 0)]) for kernel in kernels])
 
 

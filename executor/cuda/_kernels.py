@@ -60,7 +60,7 @@ def covers(call: Call) -> bool:
         work = inner * call.output.size
         return not work or (work <= _SMALL_PRODUCT and inner <= _SMALL_INNER)
     try:
-        lower(Program(call.inputs, ((call, tuple(~at for at in range(len(call.inputs)))),), (0,)))
+        lower(Program.of(call))
     except NotCovered:
         return False
     return True

@@ -1,9 +1,9 @@
 """The messages between a client and a worker. docs/protocol.md describes them."""
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
-from msgspec import Meta, Raw, Struct, field
+from msgspec import Meta, Raw, Struct, field, to_builtins
 
 from .._checks import MAX_AXES
 from .._encoding import decode_dtype
@@ -149,6 +149,10 @@ class Report(Message):
     variables: list[str]
     graphs: list[str]
     limits: WorkerLimits
+
+    def as_dict(self) -> dict[str, Any]:
+        """As users get it: plain data, without the message's tag."""
+        return {name: value for name, value in to_builtins(self).items() if name != "type"}
 
 
 # The rest is for transports over a stream of bytes.

@@ -127,7 +127,7 @@ class Recipe:
         for at, (place, slots) in enumerate(self._steps):
             operands = [values[slot] for slot in slots]
             call = self._call(place, *map(spec_like, operands))
-            alone = Program(call.inputs, ((call, tuple(~n for n in range(len(slots)))),), (0,))
+            alone = Program.of(call)
             nbytes = 0 if call.op is PART else peak_bytes(alone) + open_bytes(call, operands)
             charges[at] = ledger.reserve(nbytes)
             values[at] = call.run(*operands)

@@ -118,9 +118,9 @@ class Session:
         assert answer is not None
         return answer
 
-    def handle_nowait(self, request: m.AnyRequest, payload: m.Payload = None) -> Answer | None:
+    def handle_nowait(self, request: m.AnyRequest) -> Answer | None:
         """`handle`, or None, with nothing done, if that might take long."""
-        return self._answer(request, payload, patient=False)
+        return self._answer(request, None, patient=False)
 
     def close(self) -> None:
         """Free everything. Batches that have not started never will."""
