@@ -50,7 +50,7 @@ class Frame(NamedTuple):
 class Channel:
     def __init__(self, stream: trio.SocketStream | trio.SSLStream[Any]) -> None:
         self._stream, self._buffer = stream, bytearray()
-        self._sending = trio.StrictFIFOLock()
+        self._sending = trio.StrictFIFOLock()  # guards the stream's sending side, and `_torn`
         self._silent_beats, self._torn = 0, False
 
     async def send(self, number: int, message: Message | bytes, payload: Payload = None) -> None:
@@ -91,9 +91,8 @@ class Channel:
                 return Frame(number, await self._take(length), nbytes)
 
     async def payload(self, nbytes: int) -> Array:
-        array = allocate(
-            spec_of((nbytes,), np.dtype(np.uint8))
-        )  # new pages cost more than the copy
+        # From the pool, since new pages cost more than the copy.
+        array = allocate(spec_of((nbytes,), np.dtype(np.uint8)))
         view = array.data
         while view:
             if self._buffer or isinstance(self._stream, trio.SSLStream):

@@ -164,7 +164,7 @@ class Hello(Message):
     name: Name = ""
     beat_seconds: Annotated[float, Meta(gt=0)] = 2.0
     wants_report: bool = False
-    pulse_for: int | None = None  # the session for which this connection is to carry beats
+    pulse_for: int | None = None  # from the `Welcome` whose session this is to carry beats for
 
 
 class Welcome(Message):

@@ -1,7 +1,7 @@
 """Beats that need no GIL, on a connection of their own. Importing this loads Numba.
 
-Some NumPy calls, such as `det`, keep the GIL for as long as they run, which stops the server's
-loop. Without these beats, every client would then take the worker for frozen.
+Some calls, such as a user's op or `det` of a matrix with a NaN, keep the GIL while they run, which
+stops the server's loop. Without these beats, every client would then take the worker for frozen.
 """
 
 import select
