@@ -15,7 +15,7 @@ from ._ambient import Ambient, ambient, quiet
 from ._call import Call
 from ._device import holds_devices, serving
 from ._failures import Failure, logger
-from ._kernels import own
+from ._fork_guard import own
 from ._node import Event, Node, count_references
 from ._op import Kind
 from ._placement import run_on

@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from . import cpu
 from ._device import CPU, Device, holds_devices
-from ._kernels import guarded
+from ._fork_guard import guarded
 from ._op import MAPS, Attrs, Kind, Op, register
 from ._outlines import Outline
 from ._placement import device_for, local_spec, place

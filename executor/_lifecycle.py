@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from . import _cancelling, _failures, _kernels, _runner, cpu
+from . import _cancelling, _failures, _fork_guard, _runner, cpu
 from ._failures import Failure
 from ._functions import CoroutineJob
 from ._node import LOCK, Node
@@ -32,11 +32,11 @@ def _pause() -> None:
         time.sleep(0.001)
     _runner.scheduler.finish_starting()
     cpu.finish_loading()
-    _kernels.pause()  # last, since the loader runs one
+    _fork_guard.pause()  # last, since the loader runs one
 
 
 def _resume() -> None:
-    _kernels.resume()
+    _fork_guard.resume()
     LOCK.release()
 
 
@@ -46,7 +46,7 @@ def _in_child() -> None:
         return Failure.unowed(error, node)
 
     LOCK._at_fork_reinit()  # type: ignore[attr-defined]
-    _kernels.resume()
+    _fork_guard.resume()
     workers.reset()
     _runner.scheduler.reset()
     _runner.lingering.clear()

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from .. import _kernels, _probes, cpu, ops
+from .. import _fork_guard, _probes, cpu, ops
 from .._ambient import ambient, defaults, quiet, strict_errstate
 from .._call import HAND_OFF_NS, Call
 from .._node import Node, count_references
@@ -124,7 +124,7 @@ def overwrite_now(
         return False
     if not (base._spec.contiguous or base._spec.dense):
         return False  # `update` packs it, and a layout must not depend on timing
-    start, held = _probes.logs and _probes.clock(), Overwriting(base._source, _kernels.own.lock)
+    start, held = _probes.logs and _probes.clock(), Overwriting(base._source, _fork_guard.own.lock)
     with held.lock:
         try:
             base._source = held

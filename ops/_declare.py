@@ -57,6 +57,8 @@ def broadcast_shape(name: str, *specs: Spec) -> Shape:
     except ValueError:
         shapes = " and ".join(str(spec.shape) for spec in specs)
         raise ValueError(f"{name}: shapes {shapes} cannot be broadcast together") from None
+    except RuntimeError as error:  # too many axes
+        raise ValueError(f"{name}: {error}") from None
 
 
 def loop_dtypes(name: str, ufunc: np.ufunc, *kinds: Any) -> tuple[DType, ...]:

@@ -66,7 +66,9 @@ def run(
     program: Program, inputs: Sequence[Any], threads: int, spares: Spares | None = None
 ) -> tuple[list[Any], int]:
     """The program's outputs, and how many of its instructions ran on the engine."""
-    if any(call.nbytes > _TINY * 8 for call, _ in program.instructions) and (engine := _ready()):
+    if any(call.nbytes > _TINY * 8 for call, _ in program.instructions) and (
+        engine := engine_if_ready()
+    ):
         return engine.run(program, inputs, threads, spares)
     return program.interpret(inputs), 0
 
@@ -76,7 +78,7 @@ def run_call(
 ) -> tuple[Any, int]:
     """`run`, for one call. Alone, it needs the engine only to fuse its steps or to split it."""
     many_steps = call.body is not None or call.op.formula is not None
-    if (many_steps or (call.batchable and call.cost > _ALONE_NS)) and (engine := _ready()):
+    if (many_steps or (call.batchable and call.cost > _ALONE_NS)) and (engine := engine_if_ready()):
         return engine.run_call(call, inputs, threads, spares)
     return call.run(*inputs), 0
 
@@ -87,14 +89,15 @@ def quicken_when_hot(call: "Call") -> Callable[..., Any]:
 
     def run_plainly(*operands: Any) -> Any:
         count = next(uses)
-        if count >= _HOT and (engine := _ready() if count >= _VERY_HOT else _loaded):
+        if count >= _HOT and (engine := engine_if_ready() if count >= _VERY_HOT else _loaded):
             return engine.run_call(call, operands, 1)[0]
         return call.run(*operands)
 
     return run_plainly
 
 
-def _ready() -> "Engine | None":
+def engine_if_ready() -> "Engine | None":
+    """The engine, or else None while it is loaded in the background."""
     if _loader is None and not _tried:
         in_background(warm_up)
     return _loaded

@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from .._call import Call
-from .._kernels import own
+from .._fork_guard import own
 from .._op import MAPS
 from .._spec import DType
 from .._terms import BOOL, CAST, CONSTANT, OPERAND, SELECT, Term, cast, name_of, operand, where

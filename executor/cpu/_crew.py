@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels import own
+from .._fork_guard import own
 from .._spec import Array
 from . import _layout as at
 from . import _memory, _native

@@ -18,7 +18,7 @@ def call_released(gufunc: np.ufunc, matrices: Array, results: Sequence[Array]) -
     The arrays have the dtypes of one of the loops, and the stack as their first axis.
     """
     arrays = (matrices, *results)
-    if (engine := cpu._ready()) is None:
+    if (engine := cpu.engine_if_ready()) is None:
         return False
     table = _table(gufunc, tuple(map(spec_like, arrays)))
     return table is not None and engine.crew.run(table, arrays, 1)

@@ -150,6 +150,7 @@ def test_after_fork_the_child_computes_and_the_parent_goes_on(script):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_child_keeps_the_results_of_the_batch_that_fork_waited_for(script):
     done = script("""
         import warnings
@@ -181,6 +182,7 @@ def test_a_child_keeps_the_results_of_the_batch_that_fork_waited_for(script):
 
 
 @posix_only
+@pytest.mark.slow
 def test_fork_during_a_threaded_product_on_a_worker(script):
     done = script("""
         import warnings
@@ -201,6 +203,7 @@ def test_fork_during_a_threaded_product_on_a_worker(script):
 
 @posix_only
 @pytest.mark.parametrize("product", ["matrix @ matrix", "traced(matrix).numpy()"])
+@pytest.mark.slow
 def test_fork_while_another_thread_runs_products_outside_a_batch(script, product):
     done = script(f"""
         import warnings
@@ -225,6 +228,7 @@ def test_fork_while_another_thread_runs_products_outside_a_batch(script, product
 
 @posix_only
 @pytest.mark.parametrize("relax", [False, True])
+@pytest.mark.slow
 def test_a_child_can_call_a_function_that_was_being_traced_at_fork(script, relax):
     done = script(f"""
         import warnings

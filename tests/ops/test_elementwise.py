@@ -110,3 +110,8 @@ def test_real_and_imaginary_parts_are_views():
     assert z.tolist() == [2 + 7j, 6 + 9j]
     assert real.tolist() == [2, 6]
     assert eg.imag([1.0]).tolist() == [0]
+
+
+def test_too_many_axes_are_refused_by_name():
+    with pytest.raises(ValueError, match=r"add: .*32 dimensions"):
+        eg.ones((1,) * 33) + 1

@@ -13,6 +13,7 @@ def run_soak(seconds, sabotage=""):
     return subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_short_soak_plays_every_scenario_and_finds_nothing():
     run = run_soak(4)
     assert (run.returncode, run.stderr) == (0, ""), run.stdout
@@ -28,6 +29,7 @@ def test_a_short_soak_plays_every_scenario_and_finds_nothing():
         ("soak.HANG_SECONDS = 0; eg.sort = lambda *_, **__: __import__('time').sleep(99)", "hung"),
     ],
 )
+@pytest.mark.slow
 def test_it_notices_a_broken_promise(sabotage, complaint):
     run = run_soak(60, sabotage)
     assert run.returncode == 1

@@ -205,7 +205,7 @@ def test_fork_waits_for_a_queued_write_in_place(gate, monkeypatch):
     x[:9] = 1
 
     def follow(array, path):
-        held.append(eg._kernels.own.lock._is_owned())
+        held.append(eg._fork_guard.own.lock._is_owned())
         return array
 
     monkeypatch.setattr(eg.ops._indexing, "follow", follow)
