@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
@@ -71,6 +72,7 @@ def _growth(ops: int, queued: bool, fail: bool) -> tuple[float, float]:
         for count in ops // 10, ops:
             total = _count_up([executor], count, queued, fail)
             np.testing.assert_array_equal(total, count // _BURST * _BURST)
+            time.sleep(0.5)  # busy threads can hold up the scheduler's import of trio for long
             gc.collect()
             resident.append(_resident())
     return resident[1] - resident[0], _FLAT_BYTES
