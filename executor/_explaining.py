@@ -19,7 +19,7 @@ def dump(file: TextIO | None = None) -> None:
     It waits for no work, so another thread, a debugger or a signal handler can call it.
     """
     with LOCK:
-        queues = [queue for reference in tuple(living) if (queue := reference())]
+        queues = [queue for reference in living.copy() if (queue := reference())]
         shown = [q for q in queues if q.executor or q.nodes or q.accounts]
         shown.sort(key=lambda queue: (not queue.nodes, queue.name))
         lines = [line for queue in shown for line in _report(queue)]

@@ -28,7 +28,10 @@ active: dict["Queue", None] = {}
 """The queues that have nodes. This keeps a dropped executor alive until its work is done."""
 
 living: set[weakref.ref["Queue"]] = set()
-"""Every queue. A WeakSet would run Python code as each dies, and so could swallow a Ctrl-C."""
+"""Every queue. A WeakSet would run Python code as each dies, and so could swallow a Ctrl-C.
+
+Loop over a `copy`: `tuple` may run the collector half way, and that takes members out.
+"""
 
 _BURST = 16  # submits between looks at the clock
 

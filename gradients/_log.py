@@ -82,7 +82,7 @@ def new_log() -> Iterator[Log]:
 
 
 def is_followed(tensor: Tensor) -> bool:
-    return any(type(recorder) is not Log for recorder in tuple(tensor._history or ()))
+    return any(type(recorder) is not Log for recorder in list(tensor._history or ()))
 
 
 def run_again(

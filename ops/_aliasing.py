@@ -118,7 +118,7 @@ def refresh(tensor: Tensor) -> None:
     if leaves_trace := current_tracer() is not None and not fresh._is_traced():
         active = ()  # it is a captured view, which outlives the trace
     # A tape that follows the base follows its views, even if they are next used outside its block.
-    absent = [each for each in tuple(fresh._history or ()) if each not in active]
+    absent = [each for each in list(fresh._history or ()) if each not in active]
     if absent or leaves_trace:
         enter(interceptors=(*active, *absent))
     try:

@@ -140,6 +140,6 @@ class Crew:
         """End all members, for good."""
         self._board[at.DISMISSED] = 1
         _native.rouse(self._address, _MAX_MEMBERS)
-        for thread in tuple(self._members.values()):
+        for thread in list(self._members.values()):
             if thread.is_alive():
                 thread.join()

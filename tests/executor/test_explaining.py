@@ -105,3 +105,20 @@ def test_no_collection_can_start_while_python_lists_the_threads(ex, gate, monkey
     until(lambda: "now in" in dumped())
     assert states and not any(states)
     assert gc.isenabled()
+
+
+def test_a_dump_survives_the_collector_freeing_executors_at_any_point():
+    thresholds, kept = gc.get_threshold(), eg.Executor("alive")
+    try:
+        for allocations in range(1, 25):
+            gc.set_threshold(0)
+            gc.collect(0)
+            for _ in range(30):
+                cycle = [eg.Executor()]
+                cycle.append(cycle)
+            text = io.StringIO()
+            gc.set_threshold(gc.get_count()[0] + allocations)
+            eg.dump(text)
+            assert kept.name in text.getvalue()
+    finally:
+        gc.set_threshold(*thresholds)
