@@ -49,7 +49,7 @@ class Step(Generic[T]):
     writes: Sequence[tuple[int, Any]] = ()  # slots that get arrays of their own
     arena: Any = None  # holds the values that pass between stages and no further
     views: Sequence[int] = ()  # results that are then taken of those arrays
-    # For some of `writes`, inputs of the program that are no longer read by the time it is written.
+    # In a program's last step: for some of `writes`, inputs that are no longer read by then.
     heirs: Mapping[int, Sequence[int]] = attrs.Factory(dict)
 
 
@@ -120,10 +120,13 @@ def lay_out(
     arenas = [spec_of((arena.size,), np.dtype(np.uint8))] if arena.size else []
     views = [outer[slot] for slot in _views_needed(program)]
     held = {*feeds, *views, *(outer[slot] for slot in kept)}
-    viewed = {roots.get(slot) for slot in program.outputs}
-    ending = {slot for slot in step.dead if slot < 0} - _maybe_viewed(whole, step.members[0])
-    spent = [slot for slot in reads if outer[slot] in ending and slot not in viewed]
-    heirs = _heirs(program, groups, roots, kept, spent)
+    heirs = {}
+    # Once an input is overwritten there is no going back, so no step that could fail may follow.
+    if step.members[-1] == len(whole.instructions) - 1:
+        viewed = {roots.get(slot) for slot in program.outputs}
+        ending = {slot for slot in step.dead if slot < 0} - _maybe_viewed(whole, step.members[0])
+        spent = [slot for slot in reads if outer[slot] in ending and slot not in viewed]
+        heirs = _heirs(program, groups, roots, kept, spent)
     return attrs.evolve(
         step,
         heirs={outer[at]: [outer[slot] for slot in slots] for at, slots in heirs.items()},

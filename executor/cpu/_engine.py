@@ -25,8 +25,7 @@ _EXTRA_NS, _MAX_EXTRAS = 5000, 8
 
 @lru_cache(maxsize=256)
 def _body_of(call: Call) -> Body:
-    slots = tuple(~index for index in range(len(call.inputs)))
-    return Body(Program(call.inputs, ((call, slots),), (0,)), (), several=False)
+    return Body(Program.of(call), (), several=False)
 
 
 def _take_spares(step: Step[Table], values: list[Any], spares: Spares) -> dict[int, Array]:

@@ -194,50 +194,49 @@ def _sum_along(items: Any, instruction: int, total: int, source: int, runs: int,
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
-def _sum_down(items: Any, instruction: int, total: int, source: int, runs: int, n: int) -> None:
+def _sum_narrow(items: Any, sums: Any, top: int, depth: int, stride: int, n: int) -> None:
     """Add the levels in turn, four columns at a time. The last stands in for those past it."""
-    depth, stride = _word(instruction, at.DEPTH), _word(instruction, at.DEPTH_STRIDE)
-    for run in range(runs):
-        sums = items(total + run * _word(instruction, at.ROW_STEPS))
-        top = source + run * _word(instruction, at.ROW_STEPS + 1)
-        for first in range(0, depth, _LEVELS):
-            for i in range(0, n, 4):
-                j, k, m = min(i + 1, n - 1), min(i + 2, n - 1), min(i + 3, n - 1)
-                a, b, c, d = sums[i], sums[j], sums[k], sums[m]
-                for level in range(first, min(first + _LEVELS, depth)):
-                    x = items(top + level * stride)
-                    a, b, c, d = a + x[i], b + x[j], c + x[k], d + x[m]
-                sums[i], sums[j], sums[k], sums[m] = a, b, c, d
+    for first in range(0, depth, _LEVELS):
+        for i in range(0, n, 4):
+            j, k, m = min(i + 1, n - 1), min(i + 2, n - 1), min(i + 3, n - 1)
+            a, b, c, d = sums[i], sums[j], sums[k], sums[m]
+            for level in range(first, min(first + _LEVELS, depth)):
+                x = items(top + level * stride)
+                a, b, c, d = a + x[i], b + x[j], c + x[k], d + x[m]
+            sums[i], sums[j], sums[k], sums[m] = a, b, c, d
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
-def _sum_wide(items: Any, instruction: int, total: int, source: int, runs: int, n: int) -> None:
+def _sum_wide(items: Any, sums: Any, top: int, depth: int, stride: int, n: int) -> None:
     """Add the levels in turn, four on each pass over the sums."""
+    for level in range(0, depth - 3, 4):
+        start = top + level * stride
+        a, b = items(start), items(start + stride)
+        c, d = items(start + 2 * stride), items(start + 3 * stride)
+        for i in range(n):
+            sums[i] = sums[i] + a[i] + b[i] + c[i] + d[i]
+    for level in range(depth & ~3, depth):
+        a = items(top + level * stride)
+        for i in range(n):
+            sums[i] += a[i]
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _sum_down(items: Any, instruction: int, total: int, source: int, runs: int, n: int) -> None:
     depth, stride = _word(instruction, at.DEPTH), _word(instruction, at.DEPTH_STRIDE)
     for run in range(runs):
         sums = items(total + run * _word(instruction, at.ROW_STEPS))
         top = source + run * _word(instruction, at.ROW_STEPS + 1)
-        for level in range(0, depth - 3, 4):
-            start = top + level * stride
-            a, b = items(start), items(start + stride)
-            c, d = items(start + 2 * stride), items(start + 3 * stride)
-            for i in range(n):
-                sums[i] = sums[i] + a[i] + b[i] + c[i] + d[i]
-        for level in range(depth & ~3, depth):
-            a = items(top + level * stride)
-            for i in range(n):
-                sums[i] += a[i]
+        if n >= _WIDE_SUM:
+            _sum_wide(items, sums, top, depth, stride, n)
+        else:
+            _sum_narrow(items, sums, top, depth, stride, n)
 
 
 @_compiled(5)
 def _sum(instruction: int, total: int, source: int, runs: int, n: int) -> int:
     single = _word(instruction, at.STEPS_AT + 1) == 4
-    if _word(instruction, at.DEPTH_STRIDE) and n >= _WIDE_SUM:
-        if single:
-            _sum_wide(_floats, instruction, total, source, runs, n)
-        else:
-            _sum_wide(_doubles, instruction, total, source, runs, n)
-    elif _word(instruction, at.DEPTH_STRIDE):
+    if _word(instruction, at.DEPTH_STRIDE):
         if single:
             _sum_down(_floats, instruction, total, source, runs, n)
         else:

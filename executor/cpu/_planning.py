@@ -82,13 +82,11 @@ def _with_table(step: Step[Table], whole: Program, merge: bool = False) -> Step[
         Table,
     )
     assert step.table is not None
-    # Once an input is overwritten there is no going back, so nothing may fail from then on.
-    is_final = step.members[-1] == len(whole.instructions) - 1 and not step.table.can_fail
     return attrs.evolve(
         step,
         writes=[(slot, allocator(spec)) for slot, spec in step.writes],
         arena=step.arena and arena_allocator(step.arena),
-        heirs=step.heirs if is_final else {},
+        heirs={} if step.table.can_fail else step.heirs,  # giving up needs the inputs
     )
 
 
