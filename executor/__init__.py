@@ -2,6 +2,15 @@
 
 import sys as _sys
 
+# First, since at some depths of Python's stack its import takes 25 ms longer.
+import numpy as _numpy  # noqa: F401
+
+if not getattr(_sys, "_is_gil_enabled", lambda: True)():
+    raise ImportError(
+        "eagerly needs Python's GIL, without which it would lose writes; use the default build of "
+        "Python, or set PYTHON_GIL=1"
+    )
+
 from . import _device, _lifecycle, cuda
 from ._completion import as_completed as as_completed
 from ._completion import wait as wait
@@ -43,3 +52,12 @@ for _name in ("cluster", "fft", "linalg", "nn", "random"):
 
 _device.families["cuda"] = cuda.open_device
 _lifecycle.install()
+
+# Pickles, reprs and tracebacks then name nothing that is private.
+for _public in [_value for _name, _value in globals().items() if not _name.startswith("_")]:
+    if callable(_public) and getattr(_public, "__module__", "").startswith(f"{__name__}."):
+        _public.__module__ = __name__
+for _name in ("cluster", "fft", "linalg", "nn", "random"):
+    for _public in vars(globals()[_name]).values():
+        if isinstance(_public, type) and _public.__name__ in globals()[_name].__all__:
+            _public.__module__ = f"{__name__}.{_name}"

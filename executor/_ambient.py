@@ -3,6 +3,7 @@
 Any thread runs this.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 from contextvars import Context, ContextVar
@@ -23,13 +24,15 @@ class Ambient:
     work: Work | None = None
     interceptors: tuple[Any, ...] = ()  # innermost last
     node: Node | None = None  # the node whose user code this is
+    recorders: frozenset[Any] = frozenset()  # the tapes that were entered, in the stack or not
     outer: "Ambient | None" = None  # what leaving the current block restores
     block: "Block | None" = None  # how this differs from `outer`
     below: "Ambient | None" = None  # keeps what `peeled` gives
 
     def peeled(self) -> "Ambient":
         """The same without its innermost interceptor."""
-        self.below = Ambient(self.queue, self.work, self.interceptors[:-1], self.node)
+        interceptors = self.interceptors[:-1]
+        self.below = Ambient(self.queue, self.work, interceptors, self.node, self.recorders)
         return self.below
 
 
@@ -37,7 +40,32 @@ Stack: TypeAlias = tuple[Any, ...]
 Block: TypeAlias = tuple[object, Callable[[Stack], Stack] | None, dict[str, Any]]
 """The arguments of `enter`."""
 
-ambient: ContextVar[Ambient] = ContextVar("eagerly.ambient", default=Ambient())  # noqa: B039
+_DEFAULT = Ambient()
+
+
+class _NotInherited(threading.local):
+    """Stands in for a context variable, and ignores the value that its thread was started with."""
+
+    def __init__(self, variable: ContextVar[Ambient]) -> None:
+        self._variable, self.set, self.reset = variable, variable.set, variable.reset
+        self._inherited = (getattr(threading.current_thread(), "_context", None) or {}).get(
+            variable
+        )
+
+    def get(self) -> Ambient:
+        current = self._variable.get()
+        return _DEFAULT if current is self._inherited else current
+
+
+ambient: ContextVar[Ambient] = ContextVar("eagerly.ambient", default=_DEFAULT)
+if getattr(sys.flags, "thread_inherit_context", False):
+    ambient = _NotInherited(ambient)  # type: ignore[assignment]
+
+open_recorders: set[Any] = set()
+"""The tapes and accumulators whose blocks are open, on any thread."""
+
+looping_node: ContextVar[Node | None] = ContextVar("eagerly.looping_node", default=None)
+"""While a node that has a loop in it is computed, that node."""
 
 
 def enter(
@@ -51,9 +79,10 @@ def enter(
 
 
 def _within(outer: Ambient, block: Block) -> Ambient:
-    _, restack, changes = block
+    owner, restack, changes = block
     interceptors = outer.interceptors if restack is None else restack(outer.interceptors)
-    inner = Ambient(outer.queue, outer.work, interceptors, outer.node, outer, block)
+    recorders = outer.recorders | {owner} if owner in open_recorders else outer.recorders
+    inner = Ambient(outer.queue, outer.work, interceptors, outer.node, recorders, outer, block)
     for name in changes:
         setattr(inner, name, changes[name])
     return inner
@@ -84,6 +113,11 @@ class _Defaults(threading.local):
 
 
 defaults = _Defaults()
+
+
+def is_observed(current: Ambient) -> bool:
+    """Whether ops must be shown to an interceptor, or to a tape that is open somewhere else."""
+    return bool(current.interceptors or (open_recorders and open_recorders - current.recorders))
 
 
 def current_queue() -> Queue:

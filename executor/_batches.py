@@ -1,5 +1,6 @@
 """Choosing a batch from the head of a queue, and computing it. The queue's runner runs this."""
 
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import cpu
-from ._ambient import Ambient, ambient, quiet
+from ._ambient import Ambient, ambient, looping_node, quiet
 from ._call import Call
 from ._device import holds_devices, serving
 from ._failures import Failure, logger
@@ -49,9 +50,9 @@ def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
     awaited = head is until or bool(head.waiters)
     for node in islice(nodes, MAX_NODES - 1):
         call = node.call
-        if call is None or not call.batchable or node.errstate or node.failure:
+        if call is None or not call.batchable or call.site is not site:
             break
-        if call.site is not site:
+        if node.errstate is not None or node.failure is not None:
             break
         if node.is_effect and (queue.accounts or node.skipped_by):
             break  # it may have to be skipped, which is decided at the head
@@ -92,6 +93,8 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
         context.run(serving.set, queue)
     if call.op.user_code:  # so that a wait in it that could never end is refused
         context.run(ambient.set, Ambient(node=batch[0]))
+    if call.loops:
+        context.run(looping_node.set, batch[0])
     if len(batch) > 1:
         program, inputs, spares = _program_of(batch)
         try:
@@ -119,14 +122,14 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
         foreign = call.op.user_code or (call.away and not call.prompt)  # code that is not ours
         if (not foreign and is_interrupt(error)) or queue.finished >= node.seq:
             raise
-        if isinstance(error, Halt) and node.parts is not None:
+        if isinstance(error, Halt) and node.parts is not None and node.failure is None:
             node.parts.halt = error
         cause = error.error if isinstance(error, Halt) else error
         if not foreign:
             cause.__traceback__ = None  # only our own frames, which would pin the operands
         elif call.away and not queue.synchronous:
             clear_frames(cause.__traceback__)  # their locals would pin the device's memory
-        node.failure = Failure.raised(cause, node)
+        node.failure = node.failure or Failure.raised(cause, node)  # it may have been cancelled
         del cause
     _finish(queue, node, 1, on_engine)
 
@@ -195,17 +198,33 @@ def _compute_alone(node: Node, threads: int) -> tuple[Any, int]:
             return call.run(*node.inputs), 0
     if call.away:
         return call.run(*node.inputs), 0
-    if call.op.overwrite is not None and only_reader(node):
+    if call.op.overwrite is not None and call.overwrites and only_reader(node):
         forget_copies(node.inputs[0])
         with own.lock:  # or a forked child could get half of the write
             return call.op.overwrite(*node.inputs, **call.attrs), 0
     spares = None
-    if call.output.nbytes >= MIN_HEIR_BYTES and (call.batchable or call.body is not None):
+    is_large = call.output.nbytes >= MIN_HEIR_BYTES
+    if is_large and (call.batchable or call.body is not None) and not call.loops:
         holders = count_references(node.inputs)
         if 0 in holders:
             unseen = {~at for at, held in enumerate(holders) if not held}
-            spares = cpu.Spares(unseen, partial(_hand_out_alone, node))
+            spares = cpu.Spares(unseen, partial(_hand_out_alone, node), _donated(node, unseen))
     return cpu.run_call(call, node.inputs, threads, spares)
+
+
+def _donated(node: Node, unseen: set[int]) -> set[int]:
+    """The inputs that a body's assignments may write to. Signals would make it run twice."""
+    call = node.call
+    assert call is not None
+    if not call.targets or threading.current_thread() is threading.main_thread():
+        return set()
+    assert call.body is not None
+    donated = unseen & call.targets.keys()
+    # After a failure a variable has its last write, or else its old value, which must be intact.
+    for _, access in node.parts.writes if node.parts else ():
+        if call.body.program.outputs[access.writes[0][1]] != call.targets.get(~access.position):
+            donated.discard(~access.position)
+    return donated
 
 
 def only_reader(node: Node) -> bool:

@@ -39,6 +39,7 @@ HAND_OFF_NS = 110_000
 _FUSING_NS = 60_000  # an elementwise op is queued sooner, since it may then be fused
 
 PYTHON_CALL_NS = 500
+_COPY_BYTES = 2**17  # cost about as much to copy as an op does to queue
 _MAY_THREAD_BYTES = 2**14  # BLAS and LAPACK keep smaller operands to one thread
 
 
@@ -61,6 +62,22 @@ class Call:
     outline: Outline | None = None
     nbytes: int = field(init=False)  # of the operands and the result, as `Spec.weight`
     quick: Callable[..., Any] = field(init=False)  # what a caller runs instead of `run`
+    loops: bool = field(init=False)  # so it may never end, and can be cancelled while it runs
+
+    # For a body: the inputs that a large write starts from, each with that write's slot.
+    targets: dict[int, int] = field(init=False)
+
+    @targets.default
+    def _written_inputs(self) -> dict[int, int]:
+        instructions = self.body.program.instructions if self.body else ()
+        writes = (at for at, (call, _) in enumerate(instructions) if call.is_large_write)
+        return {slot: at for at in writes if (slot := instructions[at][1][0]) < 0}
+
+    @loops.default
+    def _has_loop(self) -> bool:
+        if self.body is not None:
+            return any(call.loops for call, _ in self.body.program.instructions)
+        return self.op.loops is not None and self.op.loops(**self.attrs)
 
     @quick.default
     def _first_quick(self) -> Callable[..., Any]:
@@ -75,6 +92,18 @@ class Call:
     def has_user_code(self) -> bool:
         inner = self.body.program.instructions if self.body else ()
         return self.op.user_code or any(call.has_user_code for call, _ in inner)
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether `op.overwrite` can compute it, which leaves the operand's layout as it is."""
+        if self.op.overwrite is None or self.away:
+            return False
+        return not self.output.known or self.inputs[0].strides == self.output.strides
+
+    @property
+    def is_large_write(self) -> bool:
+        """Whether it is an assignment that would cost far more as a copy than in place."""
+        return self.overwrites and self.outline is None and self.output.nbytes > _COPY_BYTES
 
     @property
     def prompt(self) -> bool:
@@ -122,8 +151,8 @@ def bind(op: Op, inputs: tuple[Spec, ...], settings: tuple[tuple[str, Any], ...]
     if may_use_blas and sum(spec.nbytes for spec in (*inputs, output)) >= _MAY_THREAD_BYTES:
         run = guarded(run)
     inline = cost < (_FUSING_NS if op.kind in MAPS else HAND_OFF_NS) and not op.user_code
-    if op.overwrite is not None and output.nbytes / 16 > HAND_OFF_NS:
-        inline = False  # it may have to copy its operand
+    if op.overwrite is not None and output.nbytes > (16 * HAND_OFF_NS if outline else _COPY_BYTES):
+        inline = False  # on its caller it copies its operand, which a runner may not have to
     cost += PYTHON_CALL_NS
     return Call(op, attributes, inputs, output, run, cost, inline, not can_fail, outline=outline)
 

@@ -1,24 +1,32 @@
-"""Taking nodes out of their queues before they start. Any thread runs this."""
+"""Taking nodes out of their queues before they start, and stopping loops. Any thread runs this."""
 
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 
 from ._failures import Failure
-from ._node import LOCK, Node
-from ._queue import active
-from ._runner import kick, run_callbacks, settle_failed
+from ._node import LOCK, Node, ran_ahead
+from ._queue import Queue, active
+from ._runner import catch_up, kick, run_callbacks, settle_failed
 
 
 def queued_nodes() -> list[Node]:
     """Every node that has not settled, in the order of submission."""
+    catch_up()
     with LOCK:
         return sorted((node for queue in active for node in queue.nodes), key=lambda n: n.seq)
 
 
 def cancel(nodes: Iterable[Node]) -> None:
-    """Cancel those that have not started, and their dependents."""
+    """Cancel those that have not started, and their dependents. A loop stops after its turn."""
+    catch_up()
+    interrupts_us = LOCK._is_owned()  # so the queues must not change: the runner will remove them
     with LOCK:
-        doomed = [node.whole or node for node in nodes if _is_waiting(node)]
+        wholes = dict.fromkeys(node.whole or node for node in nodes if not node.done)
+        doomed = list(filter(_is_waiting, wholes))
+        for node in (*doomed, *filter(_is_looping, wholes)):
+            node.failure = node.failure or Failure.cancelled(node)
+        if interrupts_us:
+            return
         try:
             _cancel(doomed)
         except BaseException:
@@ -30,10 +38,7 @@ def cancel(nodes: Iterable[Node]) -> None:
 
 
 def _cancel(doomed: list[Node]) -> None:
-    for node in doomed:
-        node.failure = node.failure or Failure.cancelled(node)
-    if any(node.has_dependents or node.parts for node in doomed):
-        _add_dependents(doomed)
+    _add_dependents(doomed)
     _remove(doomed)
 
 
@@ -60,35 +65,51 @@ def abandon_all(outcome: Callable[[Node], Failure]) -> None:
 
 
 def _is_waiting(node: Node) -> bool:
-    return node.seq > node.queue.started and not node.done
+    return node.seq > node.queue.started and not node.done and node.seq not in ran_ahead
+
+
+def _is_looping(node: Node) -> bool:
+    return node.call is not None and node.call.loops and node.seq > node.queue.finished
 
 
 def _add_dependents(doomed: list[Node]) -> None:
     gone = set(doomed)
-    for node in queued_nodes():
-        if node not in gone and _is_waiting(node):
+    for source in doomed:
+        for node in _dependents_of(source):
             updated = node.updated  # a write falls back on an earlier version
             inputs = (s for at, s in enumerate(node.inputs) if at not in updated)
-            needed = (s.whole or s for s in inputs if type(s) is Node)
-            source = next((s for s in needed if s in gone), None)
-            if source is not None:
+            needs_it = any(type(s) is Node and (s.whole or s) is source for s in inputs)
+            if needs_it and node not in gone and _is_waiting(node):
                 node.failure = source.failure
-                gone.add(node)
                 doomed.append(node)
+                gone.add(node)
+
+
+def _dependents_of(whole: Node) -> Iterator[Node]:
+    for source in (whole, *(whole.parts.nodes if whole.parts else ())):
+        link = source.dependents
+        while link is not None:
+            seq, queue, link = link
+            if (at := queue.index(seq)) is not None:
+                yield queue.nodes[at]
 
 
 def _remove(doomed: list[Node]) -> None:
+    by_queue = defaultdict[Queue, set[Node]](set)
     for node in sorted(doomed, key=lambda node: node.seq):
         settle_failed(node)
         node.inputs = ()
         node.queue.nbytes -= node.nbytes
         node.nbytes = 0
         node.fire()
-    gone = set(doomed)
-    for queue in {node.queue for node in doomed}:
-        if len(doomed) == 1 and doomed[0] in queue.nodes:
-            queue.nodes.remove(doomed[0])
-        else:
+        by_queue[node.queue].add(node)
+    for queue, gone in by_queue.items():
+        if 64 * len(gone) > len(queue.nodes):
             queue.nodes = deque(node for node in queue.nodes if node not in gone)
+        else:
+            for node in gone:
+                if (at := queue.index(node.seq)) is not None:
+                    del queue.nodes[at]
+        queue.parked_on = None  # that may have been on behalf of a node that is gone
         queue.advance()
-        kick(queue)  # it may have been parked on behalf of a node that is gone
+        kick(queue)

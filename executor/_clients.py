@@ -12,10 +12,13 @@ import sniffio
 class Client:
     """The owner of failures. It lives as long as the object that it watches."""
 
-    __slots__ = ("__weakref__", "_life")
+    __slots__ = ("__weakref__", "_life", "accounts", "catches", "max_catches")
 
     def __init__(self, life: object) -> None:
         self._life = weakref.ref(life)
+        self.accounts: dict[Any, Any] = {}  # of its undelivered failures, by queue
+        self.catches: list[tuple[int, int]] = []  # a failed node's seq, and when that was delivered
+        self.max_catches = 16
 
     @property
     def ended(self) -> bool:

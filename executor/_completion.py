@@ -34,7 +34,7 @@ class Completions(Generic[H]):
         self._wakers: dict[Node, Callable[[], None]] = {}
         self._deadline = deadline_of(timeout)
         self._arrivals = arrivals = _Arrivals[H]()
-        for handle in dict.fromkeys(handles):
+        for handle in {id(each): each for each in handles}.values():
             if not isinstance(handle, Handle):
                 raise TypeError(f"only handles can be waited for, not {type(handle).__name__}")
             source = handle._current()
@@ -129,5 +129,7 @@ def _stop_rule(return_when: str) -> Callable[[Handle[Any]], bool]:
 
 
 def _split(handles: list[H]) -> tuple[set[H], set[H]]:
+    for handle in handles:
+        handle._hash_by_identity()
     done = {handle for handle in handles if handle.done()}
     return done, set(handles) - done

@@ -83,11 +83,11 @@ class Device(abc.ABC):
         """`finish`, for at most a moment; says if that was enough. It saves `sync` a thread."""
         return False
 
-    def to_dlpack(self, buffer: Any, /, *, copy: bool | None, **options: Any) -> Any:
+    def to_dlpack(self, buffer: Any, /, *, copy: bool, **options: Any) -> Any:
         """A capsule, as from `__dlpack__`. Clients call this."""
         raise BufferError(f"{self} does not export its memory")
 
-    def from_dlpack(self, producer: Any, /, *, copy: bool | None) -> tuple[Any, "Spec"]:
+    def from_dlpack(self, producer: Any, /, *, copy: bool) -> tuple[Any, "Spec"]:
         """A buffer of a producer's memory on this device, and its layout. Clients call this."""
         raise BufferError(f"{self} does not import memory")
 

@@ -4,6 +4,7 @@ Decoding trusts nothing. It checks names, slots and nesting, and `bind_untrusted
 """
 
 import math
+import ntpath
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -78,7 +79,7 @@ def encode_step(step: Step, encode_graph: Callable[[Any], Any]) -> dict[str, Any
         "operands": list(step.operands),
     }
     if step.origin is not None:
-        data["origin"] = [step.origin.filename, step.origin.lineno]
+        data["origin"] = [ntpath.basename(step.origin.filename), step.origin.lineno]  # no folders
     return data
 
 

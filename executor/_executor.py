@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, overload
@@ -19,10 +19,12 @@ from ._functions import aside, submit_function
 from ._futures import Pool
 from ._handle import Handle, wait_for
 from ._node import LOCK, Event, Node, now
-from ._queue import ALL_SYNCHRONOUS, Queue, Ticket, Work
+from ._queue import ALL_SYNCHRONOUS, Queue, Ticket, Work, active, deferred
+from ._reentry import sync_ahead
+from ._runner import catch_up
 from ._status import OK, Status
 from ._submitting import closed_error, refuse_work, reserve, withdraw
-from ._waiting import block, deadline_of, suspend
+from ._waiting import ReentryError, block, deadline_of, suspend
 
 T = TypeVar("T")
 
@@ -150,7 +152,7 @@ class Executor:
         """Wait for all that was submitted so far, and raise the caller's undelivered failure."""
         client, mark, through = self._so_far()
         deadline = deadline_of(timeout)
-        block(mark, deadline)
+        _wait_for_mark(mark, deadline)
         self._wait_for_devices(deadline)
         self._raise_owed(client, through)
 
@@ -173,13 +175,15 @@ class Executor:
 
     def _so_far(self) -> tuple[Client, Event, int]:
         client = current_client()
+        catch_up()
         with LOCK:
             return client, self._queue.mark(), now()
 
     def _raise_owed(self, client: Client, through: int) -> None:
-        if self._queue.accounts:
+        if self._queue.accounts or self._queue.superseded:
             with LOCK:
                 failures = _failures.collect(self._queue, client, through)
+            _failures.report()
             if failures:
                 raise _failures.as_one(failures)
 
@@ -192,6 +196,7 @@ class Executor:
             raise TypeError(f"after needs a handle or an executor, not {type(other).__name__}")
         queue = self._queue
         source = other._current() if isinstance(other, Handle) else None
+        catch_up()
         with LOCK:
             if queue.closed:
                 raise closed_error(queue)
@@ -219,7 +224,7 @@ class Executor:
         with LOCK:
             return Statistics(
                 in_flight=len(queue.nodes),
-                in_flight_bytes=queue.nbytes,
+                in_flight_bytes=queue.pinned(),
                 waiting_for_room=len(queue.line),
                 completed=queue.completed + queue.inline,
                 failed=queue.failed,
@@ -245,7 +250,8 @@ class Executor:
 
     def _close(self, cancel: bool, leaving: BaseException | None) -> None:
         for mark in self._closing(cancel):
-            block(mark)
+            if not _wait_for_mark(mark, None):
+                break
         self._wait_for_devices(None)
         self._raise_unseen(current_client(), leaving)
 
@@ -259,6 +265,7 @@ class Executor:
         """The events to wait for. There may be several, since running nodes may still submit."""
         refuse_work(self._queue)
         while True:
+            catch_up()
             if cancel:
                 _cancelling.cancel(self._queue.nodes)
             with LOCK:
@@ -270,6 +277,7 @@ class Executor:
     def _raise_unseen(self, client: Client, leaving: BaseException | None) -> None:
         with LOCK:
             failures = _failures.collect(self._queue, client, math.inf, closing=True)
+        _failures.report()
         if leaving is not None:
             _failures.add_notes(leaving, failures)
             if isinstance(leaving, SystemExit):  # whose notes Python does not print
@@ -317,12 +325,22 @@ class Executor:
                 self._abandon(error)
             raise
 
-    def _abandon(self, error: BaseException) -> None:
+    def _abandon(self, error: BaseException | None = None) -> None:
         refuse_work(self._queue)
         _cancelling.cancel(self._queue.nodes)
         # A cancellation is swallowed by its scope, and a note would be lost with it.
         if isinstance(error, KeyboardInterrupt):
             self._raise_unseen(current_client(), error)
+
+
+def _wait_for_mark(mark: Event, deadline: float | None) -> bool:
+    """Says whether it has happened. If it cannot, the work before it has been done on the side."""
+    with suppress(ReentryError):
+        block(mark, deadline)
+        if not (deferred and LOCK._is_owned()):
+            return True
+    sync_ahead(mark)
+    return False
 
 
 def _devices_finish_soon(queue: Queue) -> bool:
@@ -346,17 +364,25 @@ class Scope:
 
     def __init__(self, queue: Queue, reserve: int, block: bool) -> None:
         self._queue, self._reserve, self._block = queue, reserve, block
+        self._since, self._until, self._open = now(), 0, 0  # when it was in use, and by how many
 
     def cancel(self) -> None:
         """Cancel the block's nodes that have not started, and their dependents."""
 
         def is_ours(node: Node) -> bool:
-            return node.work is not None and any(work.scope is self for work in node.work.chain())
+            return any(w.scope is self for w in node.work.chain(node.seq)) if node.work else False
 
-        _cancelling.cancel(filter(is_ours, _cancelling.queued_nodes()))
+        with LOCK:
+            since, until = self._since, math.inf if self._open else self._until
+            nodes = [node for queue in active for node in queue.between(since, until)]
+        _cancelling.cancel(filter(is_ours, nodes))
 
     def _enter(self, ticket: Ticket | None) -> Self:
-        work = Work(self, self._queue, _ambient.ambient.get().work, self._block, ticket)
+        outer = _ambient.ambient.get().work
+        work = Work(
+            self, self._queue, outer and next(outer.chain(now()), None), self._block, ticket
+        )
+        self._open += 1
         _ambient.enter(self, queue=self._queue, work=work)
         return self
 
@@ -368,8 +394,11 @@ class Scope:
     def __exit__(self, *exc_info: object) -> None:
         inside = _ambient.leave(self)
         work = None if inside is None else inside.work
-        if work is not None and work.ticket is not None:
-            withdraw(work.ticket)
+        if work is not None:
+            work.ended = self._until = now()
+            self._open -= 1
+            if work.ticket is not None:
+                withdraw(work.ticket)
 
     async def __aenter__(self) -> Self:
         if not self._reserve:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import TextIO
 
 from ._frames import user_frame
-from ._node import LOCK, Event, Node, awaited_by
+from ._node import Event, Node, awaited_by, locked
 from ._queue import Queue, living
 from ._runner import waiting_for_core
 
@@ -18,12 +18,15 @@ def dump(file: TextIO | None = None) -> None:
 
     It waits for no work, so another thread, a debugger or a signal handler can call it.
     """
-    with LOCK:
-        queues = [queue for reference in living.copy() if (queue := reference())]
-        shown = [q for q in queues if q.executor or q.nodes or q.accounts]
-        shown.sort(key=lambda queue: (not queue.nodes, queue.name))
-        lines = [line for queue in shown for line in _report(queue)]
-    print("\n".join(lines) or "no executor is in use", file=file or sys.stderr, flush=True)
+    print("\n".join(_report_all()) or "no executor is in use", file=file or sys.stderr, flush=True)
+
+
+@locked
+def _report_all() -> list[str]:
+    queues = [queue for reference in living.copy() if (queue := reference())]
+    shown = [q for q in queues if q.executor or q.nodes or q.accounts]
+    shown.sort(key=lambda queue: (not queue.nodes, queue.name))
+    return [line for queue in shown for line in _report(queue)]
 
 
 def explain_timeout(event: Event) -> str:
@@ -101,7 +104,7 @@ def _position(node: Node) -> str:
         return f" on {node.call.site}" if node.call and node.call.site else ""
     for top in _top_frames():
         for frame, _ in walk_stack(top):
-            if frame.f_code is job._call.__code__ and frame.f_locals.get("node") is node:
+            if frame.f_code is job.call.__code__ and frame.f_locals.get("node") is node:
                 line = user_frame(top)
                 return f" (now in {line.f_code.co_name}, {line.f_code.co_filename}:{line.f_lineno})"
     return ""

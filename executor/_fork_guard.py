@@ -8,16 +8,18 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-_joining = threading.RLock()  # guards `_locks`
+from ._locks import RLock
+
+_joining = RLock()  # guards `_locks`
 _locks: list[weakref.ref[Any]] = []
 _held: list[Any] = []  # the locks that the thread which forks has taken
 
 
 class _Own(threading.local):
-    """A thread holds `lock` while it runs a kernel."""
+    """A thread holds `lock` while it runs a kernel, or imports or compiles for the engine."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = RLock()
         with _joining:
             _locks[:] = [*(each for each in _locks if each()), weakref.ref(self.lock)]
 

@@ -1,4 +1,4 @@
-"""Users' functions as nodes: their arguments, and calling them on a thread or an event loop.
+"""Users' functions as nodes, and calling them on a thread or an event loop.
 
 Clients submit. A runner calls a `Job`, and an event loop's task a `CoroutineJob`.
 """
@@ -8,18 +8,16 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from types import CoroutineType, FunctionType
 from typing import Any
 
-import attrs
-import numpy as np
-
-from . import _nest, _runner
+from . import _runner
 from ._ambient import Ambient, ambient
+from ._arguments import Arguments
 from ._clients import Client, current_client, loop_library
 from ._failures import Failure
 from ._handle import Handle
@@ -28,28 +26,22 @@ from ._queue import Queue
 from ._status import DeadlockError
 from ._submitting import submit
 from ._waiting import coroutine_nodes
+from ._workers import Home
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _new = object.__new__
 _PLAIN_DATA = frozenset({int, float, str, bytes, bool, type(None)})
 
 
-@attrs.frozen
-class _Input:
-    """Stands for a handle among the arguments until its value exists."""
-
-    position: int
-    present: Callable[[Any], Any]
-
-
 def submit_function(
     queue: Queue,
     function: Callable[..., Any],
-    args: tuple[Any, ...],
+    args: Any,
     kwargs: dict[str, Any],
     client: Client | None = None,
+    home: Home | None = None,
 ) -> Handle[Any]:
-    """Queue a call for `client`, by default the caller."""
+    """Queue a call for `client`, by default the caller. With a `home`, it runs on that thread."""
     if type(function) is FunctionType:  # `inspect` takes a fifth of a whole submit
         is_async = bool(function.__code__.co_flags & inspect.CO_COROUTINE)
     elif callable(function):
@@ -60,10 +52,21 @@ def submit_function(
     nbytes = 0
     for argument in (*args, *kwargs.values()) if kwargs else args:
         if type(argument) not in _PLAIN_DATA:
-            args, kwargs, inputs, nbytes = _snapshot(args, kwargs)
+            fixed = Arguments(args, kwargs)
+            args, inputs, nbytes, fixed.inputs = fixed, tuple(fixed.inputs), fixed.nbytes, []
+            kwargs = {}
             break
     job = (CoroutineJob if is_async else Job)(function, args, kwargs)
-    node = Node(queue, client or current_client(), ambient.get().work, inputs, nbytes, None, job)
+    current = ambient.get()
+    job.home, job.recorders, job.fences = home, current.recorders, ()
+    if current.interceptors:
+        job.fences = tuple(
+            [each.fence() for each in current.interceptors if hasattr(each, "fence")]
+        )
+    node = Node(queue, client or current_client(), current.work, inputs, nbytes, None, job)
+    if type(args) is not tuple:
+        for array in args.pinned:
+            node.note_base(array)
     if not is_async:
         submit(node)
     elif queue.synchronous and job.needs_this_thread:
@@ -89,28 +92,6 @@ def aside(function: Callable[[Any], Any], source: Any) -> Node:
     return submit_function(queue, function, (handle,), {})._source  # type: ignore[no-any-return]
 
 
-def _snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any, int]:
-    """Fix the arguments as they are now: handles by their sources, and arrays by copying."""
-    inputs: list[Any] = []
-    sizes = []
-
-    def take(handle: Handle[Any]) -> _Input:
-        inputs.append(handle._on_host())
-        sizes.append(handle._nbytes())
-        return _Input(len(inputs) - 1, handle._present)
-
-    def fix(argument: Any) -> Any:
-        if type(argument) is not np.ndarray:
-            return _nest.replace(argument, Handle, take)
-        sizes.append(argument.nbytes)
-        frozen = argument.copy("K")
-        frozen.flags.writeable = False  # a write would be lost, so make it an error
-        return frozen
-
-    fixed = tuple(map(fix, args)), {name: fix(value) for name, value in kwargs.items()}
-    return *fixed, tuple(inputs), sum(sizes)
-
-
 def name_of(function: Callable[..., Any]) -> str:
     function = function.func if type(function) is partial else function
     return str(getattr(function, "__name__", type(function).__name__))
@@ -119,7 +100,11 @@ def name_of(function: Callable[..., Any]) -> str:
 class Job:
     """A plain function, which the queue's runner calls."""
 
-    __slots__ = ("args", "context", "function", "kwargs", "label")
+    __slots__ = ("args", "context", "fences", "function", "home", "kwargs", "label", "recorders")
+
+    home: Home | None
+    recorders: frozenset[Any]  # those of the submitter
+    fences: tuple[Any, ...]  # interceptors that keep out what those were following
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.function: Any = function
@@ -142,7 +127,7 @@ class Job:
         queue = node.queue
         queue.functions += 1
         try:
-            value = self.context.run(self._call, node, None)
+            value = self.context.run(self.call, node, node.inputs, None)
             if type(value) is CoroutineType:
                 value.close()
                 raise TypeError(
@@ -157,22 +142,26 @@ class Job:
             del node  # the traceback leads to this frame
         return True
 
-    def _call(self, node: Node, queue: Queue | None) -> Any:
+    def call(self, node: Node, values: Sequence[Any], queue: Queue | None) -> Any:
         inside = _new(Ambient)  # its __init__ would add a twentieth to a whole submit
-        inside.queue, inside.interceptors, inside.node = queue, (), node
+        inside.queue, inside.interceptors, inside.node = queue, self.fences, node
+        inside.recorders = self.recorders
         inside.work = inside.outer = inside.block = inside.below = None
         ambient.set(inside)
-        args, kwargs, values = self.args, self.kwargs, node.inputs
-        if values:
-            args, kwargs = _nest.replace(
-                (args, kwargs), _Input, lambda slot: slot.present(values[slot.position])
-            )
-        return self.function(*args, **kwargs)
+        if type(arguments := self.args) is tuple:
+            return self.function(*arguments, **self.kwargs)
+        args, kwargs = arguments.fill(values)
+        try:
+            return self.function(*args, **kwargs)
+        finally:
+            if type(self) is Job:  # a coroutine has yet to run
+                arguments.write_back()
 
     def release(self, node: Node) -> None:
         """Let go of the function and its arguments, but not its name. Needs LOCK."""
         self.label = self.name
-        self.function = self.args = self.kwargs = self.context = None
+        self.function = self.args = self.kwargs = self.context = self.home = None
+        self.recorders, self.fences = frozenset(), ()
         coroutine_nodes.discard(node)
 
 
@@ -234,7 +223,12 @@ class CoroutineJob(Job):
     async def main(self, node: Node) -> None:
         try:
             # The loop's default executor may be the very one that this node is holding.
-            node.value = await self._call(node, Queue("default"))
+            arguments, coroutine = self.args, self.call(node, node.inputs, Queue("default"))
+            try:
+                node.value = await coroutine
+            finally:
+                if type(arguments) is not tuple:
+                    arguments.write_back()
         except BaseException as error:
             if _is_cancellation(error):
                 self.abandon(node)

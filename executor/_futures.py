@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from ._clients import Client, Life, current_client
-from ._failures import Failure, deliver, logger
+from ._failures import deliver_read, logger
 from ._functions import name_of, submit_function
 from ._handle import Handle, fetch
 from ._node import LOCK, Node
@@ -19,6 +19,7 @@ from ._queue import Queue
 from ._residents import Resident
 from ._status import CancelledError, ClosedError
 from ._waiting import block
+from ._workers import Home
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -50,7 +51,7 @@ class HandleFuture(_Watched[T]):
     def __init__(self, handle: Handle[T]) -> None:
         super().__init__()
         self._client, self._present = current_client(), handle._present
-        self._failure: Failure | None = None
+        self._failed: Node | None = None
         # A plain handle on the present source, which a later write to a tensor leaves alone.
         self._handle: Handle[Any] | None = Handle()
         source = handle._on_host()
@@ -69,7 +70,7 @@ class HandleFuture(_Watched[T]):
             super().cancel()
             self.set_running_or_notify_cancel()  # or `wait` would not count it as done
         else:
-            self._failure = node.value_failure
+            self._failed = node
             self.set_exception(node.value_failure.to_raise())
 
     def cancel(self) -> bool:
@@ -81,9 +82,9 @@ class HandleFuture(_Watched[T]):
         return handle is not None and handle._source.seq <= handle._source.queue.started
 
     def _taken(self) -> None:
-        assert self._failure is not None
+        assert self._failed is not None
         with LOCK:
-            deliver(self._failure, self._client)
+            deliver_read(self._failed, self._client)
 
 
 class _Unseen:
@@ -148,17 +149,17 @@ class Pool(concurrent.futures.Executor):
         self._queue, self._life = queue, Life()
         self._client = Client(self._life)  # so that no failure of a submitter's skips these nodes
         self._handles: dict[Future[Any], Handle[None]] = {}  # until their nodes settle
-        self._open = True
+        self._home: Home | None = Home()  # None once it is shut down
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Queue a call, with its arguments as they are. It blocks while the executor is full."""
-        if self._open:
+        if (home := self._home) is not None:
             task = _Task(partial(fn, *args, **kwargs))
-            handle = submit_function(self._queue, task, (), {}, self._client)
+            handle = submit_function(self._queue, task, (), {}, self._client, home)
             self._handles[task.future] = handle
             handle.add_done_callback(partial(self._settled, task))
             task.future.add_done_callback(self._free_slot)
-            if self._open or not task.future.cancel():  # it may have been shut during the wait
+            if self._home or not task.future.cancel():  # it may have been shut during the wait
                 return task.future
         raise ClosedError("this pool has been shut down; make another with `as_pool`")
 
@@ -172,7 +173,7 @@ class Pool(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse new calls, and wait for this pool's own. The executor stays open."""
-        self._open = False
+        self._home = None
         pending = self._handles.copy()
         for future in reversed(pending) if cancel_futures else ():
             future.cancel()

@@ -1,6 +1,7 @@
 """`Handle`: the client's end of a node. Any thread runs this."""
 
 import math
+import sys
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -8,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from ._cancelling import cancel
 from ._clients import current_client, delegate
 from ._device import CPU
-from ._failures import deliver
-from ._node import LOCK, Node, resolve
+from ._failures import deliver_read
+from ._node import LOCK, Node, locked, resolve
+from ._reentry import read_ahead
 from ._residents import Resident, transfer
 from ._runner import call_back
 from ._status import OK, Code, Status
-from ._waiting import block, deadline_of, suspend
+from ._waiting import ReentryError, block, call_soon, deadline_of, suspend
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -43,6 +45,12 @@ class Handle(Generic[T]):
     def _on_host(self) -> Any:
         """`_current`, for a reader that needs the value in host memory."""
         return self._current()
+
+    def _check_conversion(self, how: str) -> None:
+        """Hear that the value is about to be used where no tape or trace can follow it."""
+
+    def _hash_by_identity(self) -> None:
+        """Hear that it is about to go into a set of handles."""
 
     def _nbytes(self) -> int:
         """How much memory the value takes, as far as is known."""
@@ -84,12 +92,16 @@ class Handle(Generic[T]):
         return type(source) is not Node or source.done
 
     def cancel(self) -> bool:
-        """Stop the node, unless it has started, and its dependents. Says if it is cancelled."""
+        """Stop the node and its dependents, unless it has started and is no `while_loop`.
+
+        Says whether it is cancelled.
+        """
         source = self._current()
         if type(source) is not Node:
             return False
         cancel([source])
-        return source.failure is not None and source.failure.status.code is Code.CANCELLED
+        failure = source.failure or (source.whole or source).failure
+        return failure is not None and failure.status.code is Code.CANCELLED
 
     @property
     def status(self) -> Status:
@@ -106,13 +118,41 @@ class Handle(Generic[T]):
         What it raises is logged.
         """
         source = self._current()
+        call: Callable[[], object] = partial(callback, self)
+        if getattr(callback, "__module__", None) == "asyncio.tasks":  # it must run on its loop
+            loop = sys.modules["asyncio"].get_running_loop()
+            call = partial(call_soon, loop.call_soon_threadsafe, callback, self)
         if type(source) is Node:
             with LOCK:
                 if not source.done:
                     source.callbacks = source.callbacks or []
-                    source.callbacks.append(partial(callback, self))
+                    source.callbacks.append(call)
                     return
-        call_back(partial(callback, self))
+        call_back(call)
+
+    @locked
+    def remove_done_callback(self, callback: Callable[[Self], object]) -> int:
+        """Take back `add_done_callback`, unless the node has settled. Says how many there were."""
+        source = self._current()
+        if type(source) is not Node or source.done or not source.callbacks:
+            return 0
+        calls: list[Any] = source.callbacks
+        source.callbacks = [
+            call
+            for call in calls
+            if call.args[-1] is not self or callback not in (call.func, *call.args[:-1])
+        ]
+        return len(calls) - len(source.callbacks)
+
+    def cancelled(self) -> bool:
+        """Whether the node has settled by being cancelled."""
+        return self.status.code is Code.CANCELLED
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Wait, and give what `result` would raise, or None. Like `status`, it delivers nothing."""
+        if type(source := self._current()) is Node:
+            block(source, deadline_of(timeout))
+        return self.status.exception
 
     def as_future(self) -> "Future[T]":
         """A `concurrent.futures.Future` of the present value. Cancelling it cancels the node.
@@ -140,9 +180,14 @@ class Handle(Generic[T]):
 def wait_for(source: Any, deadline: float | None = None) -> Any:
     """The value of a source, wherever it is."""
     while type(source) is Node:
-        block(source, deadline)
+        try:
+            block(source, deadline)
+        except ReentryError:
+            break
         source = _read(source)
-    return source
+    else:
+        return source
+    return read_ahead(source)
 
 
 def fetch(source: Any) -> Any:
@@ -163,5 +208,5 @@ def _read(node: Node) -> Any:
         source = resolve(node, math.inf)
         if source is not node:
             return source
-        deliver(node.value_failure, client)
+        deliver_read(node, client)
     raise node.value_failure.to_raise()

@@ -9,7 +9,7 @@ from ._clients import Client, Life
 from ._failures import deliver
 from ._functions import submit_function
 from ._handle import Handle
-from ._node import LOCK
+from ._node import locked
 from ._queue import Queue
 
 
@@ -31,8 +31,7 @@ def results(
             except Exception:
                 yield from _flush(window)  # the error comes in its turn
                 raise
-            while window and (len(window) >= ahead or window[0].done()):
-                yield _take(window)
+            yield from _flush(window, leaving=ahead - 1)
         yield from _flush(window)
     finally:
         cancel([handle._source for handle in window])
@@ -46,15 +45,16 @@ def _take(window: deque[Handle[Any]]) -> Any:
     return value
 
 
-def _flush(window: deque[Handle[Any]]) -> Iterator[Any]:
-    while window:
+def _flush(window: deque[Handle[Any]], leaving: int = 0) -> Iterator[Any]:
+    """Results in order, until at most `leaving` calls are left and the first is pending."""
+    while window and (len(window) > leaving or window[0].done()):
         yield _take(window)
 
 
+@locked
 def _discard(handle: Handle[Any]) -> None:
     """Write off the failure of a call that nobody asked for, but not that of another's input."""
     node = handle._source
-    with LOCK:
-        failure = node.failure
-        if failure and (failure.seen or all(a.client is node.client for a in failure.accounts)):
-            deliver(failure, node.client)
+    failure = node.failure
+    if failure and (failure.seen or all(a.client is node.client for a in failure.accounts)):
+        deliver(failure, node.client)

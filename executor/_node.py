@@ -1,13 +1,17 @@
 """Nodes, and the other things that can be waited for. Any thread runs this."""
 
+import functools
 import itertools
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from numpy import ndarray
 
 from ._frames import OUR_PACKAGES
+from ._locks import RLock
+from ._op import Kind
 from ._status import Origin
 
 if TYPE_CHECKING:
@@ -18,12 +22,30 @@ if TYPE_CHECKING:
     from ._parts import Parts
     from ._queue import Queue, Work
 
-LOCK = threading.RLock()
+P = ParamSpec("P")
+T = TypeVar("T")
+
+LOCK = RLock()
 """Guards every queue, node, failure, variable and the worker pool. No work runs under it.
 
 Under the GIL a lock for each executor would buy no parallelism, and with one lock whatever spans
 executors (dependencies, failures, cancelling, finding deadlocks, fork) needs no lock order.
 """
+
+
+def locked(function: Callable[P, T]) -> Callable[P, T]:
+    """Run `function` under LOCK. Loops that test a condition need this, and not `with LOCK`.
+
+    Since Python 3.13 the jump that ends such a turn is not covered by the enclosing `with` or
+    `try`, so a Ctrl-C that lands on it would leave the lock held.
+    """
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        with LOCK:
+            return function(*args, **kwargs)
+
+    return run
 
 
 def acquire_politely() -> None:
@@ -42,10 +64,13 @@ def acquire_politely() -> None:
 now: Callable[[], int] = itertools.count(1).__next__
 """The logical clock that orders submits and deliveries."""
 
-_new = object.__new__
+_new, _VIEW = object.__new__, Kind.VIEW
 
 awaited_by: dict["Node", list["Event"]] = {}
 """What the user code of running nodes waits for."""
+
+ran_ahead: dict[int, tuple[Any, "Failure | None"]] = {}
+"""By seq, the outcomes of pending nodes that `_reentry` has computed."""
 
 
 class Event:
@@ -93,30 +118,33 @@ class Node(Event):
     """
 
     __slots__ = (
+        "bases",
         "call",
         "callbacks",
         "client",
         "code",
+        "dependents",
         "errstate",
         "failure",
-        "has_dependents",
         "inputs",
         "is_effect",
         "is_update",
         "job",
         "nbytes",
         "offset",
+        "parent",
         "parts",
         "previous",
         "skipped_by",
+        "target",
         "undone_from",
         "value",
-        "variable",
         "whole",
         "work",
     )
 
     undone_from: int  # for a failed update, the seq of the first one that `previous` leaves out
+    parent: "Node | None"  # for one that loops, the looping node whose code submitted it
 
     def __init__(
         self,
@@ -137,12 +165,20 @@ class Node(Event):
         self.work = work
         self.inputs = inputs
         self.nbytes = nbytes
-        self.call = call
+        self.call: Call | None = call
+        self.bases: dict[int, int] | None = None  # of the inputs that are small views; see `Queue`
+        for source in () if call is not None and call.away else inputs:
+            if type(source) is Node:
+                if (made_by := source.call) is not None and made_by.op.kind is _VIEW:
+                    self.note_base(source)
+            elif type(source) is ndarray and source.base is not None:
+                self.note_base(source)
         self.job = job
         self.is_effect = job is not None  # skipped while its client has an undelivered failure
         self.is_update = False  # if it fails, `previous` takes its place after delivery
-        self.variable: Any = None  # until it is queued, the handle whose next version it is
-        self.has_dependents = False
+        self.target: Any = None  # until it is queued, the tensor whose next value it makes
+        # A linked list of (seq, queue, rest): a reference would make their values look wanted.
+        self.dependents: tuple[int, Queue, Any] | None = None
         self.errstate: dict[str, Any] | None = None  # set if floating-point errors must raise
         self.value: Any = None
         self.previous: Any = None
@@ -160,14 +196,26 @@ class Node(Event):
         self.code = frame.f_code
         self.offset = frame.f_lasti
 
+    def note_base(self, view: Any) -> None:
+        """Count the whole of the array that a small view keeps alive."""
+        own = whole = view.nbytes if type(view) is ndarray else view.call.output.weight
+        while type(view) is Node and view.call is not None and view.call.op.kind is _VIEW:
+            whole, view = view.call.inputs[0].weight, (view.inputs or [view.value])[0]
+        if type(view) is ndarray and type(view.base) is ndarray:
+            whole, view = view.base.nbytes, view.base
+        if 3 * whole > 4 * own:
+            # Views of one huge array must still run together, and those of two must not.
+            limit = self.queue.byte_limit or whole
+            self.bases = {**(self.bases or {}), id(view): min(whole, limit * 3 // 4)}
+
     def part(self) -> "Node":
         """A node for one of this one's results. It skips the search for the submitting line."""
         part = _new(Node)
         part.queue, part.client, part.call, part.whole = self.queue, self.client, self.call, self
         part.code, part.offset, part.seq, part.inputs = self.code, self.offset, 0, ()
-        part.done = part.is_effect = part.is_update = part.has_dependents = False
-        part.waiters = part.callbacks = part.job = part.parts = None
-        part.value = part.previous = part.failure = None
+        part.done = part.is_effect = part.is_update = False
+        part.waiters = part.callbacks = part.job = part.parts = part.dependents = None
+        part.value = part.previous = part.failure = part.skipped_by = None
         return part
 
     @property
@@ -210,6 +258,11 @@ class Node(Event):
                 self.previous, inputs[0] = first, self.call.inputs[0].empty()
         self.inputs = tuple(inputs)
 
+    def build_on(self, latest: Any) -> None:
+        """Give an update its first input. Any sooner, and another write could come between."""
+        latest = latest.wait() if type(latest) is Overwriting else resolve(latest, self.seq)
+        self.inputs = (latest, *self.inputs[1:])
+
     @property
     def origin(self) -> Origin:
         return Origin.at(self.code, self.offset)
@@ -218,6 +271,28 @@ class Node(Event):
         shapes = ", ".join(str(spec.shape) for spec in self.call.inputs) if self.call else ""
         operands = f" with input shapes {shapes}" if shapes else ""
         return f"{self.name}{operands}, submitted at {self.origin} to executor {self.queue.name!r}"
+
+
+class Overwriting:
+    """The source of a tensor that a caller is writing in place, for others that read it."""
+
+    __slots__ = ("array", "copy", "lock")
+
+    def __init__(self, array: Any, lock: Any) -> None:
+        self.array, self.lock = array, lock  # the writer holds it; `fork` waits for it too
+        self.copy: Any = None  # the latest that was given to a signal's handler
+
+    @property
+    def is_copied(self) -> bool:
+        return self.copy is not None and self.copy.tobytes() == self.array.tobytes()
+
+    def wait(self) -> Any:
+        if self.lock._is_owned():  # a signal's handler has interrupted the writer
+            if not self.is_copied:
+                self.copy = self.array.copy("K")
+            return self.copy
+        with self.lock:
+            return self.array
 
 
 def resolve(source: Any, when: float) -> Any:

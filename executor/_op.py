@@ -66,6 +66,7 @@ class Op:
         overwrite: like `reference`, but writes into its first operand, which nothing else can see.
             It must write nothing if it raises, and do no harm if repeated. `cost` is for this form.
         shaped_like: the operand whose shape the result has, even if the others' depend on data.
+        loops: `(**attrs)` says whether it runs a loop that goes by `_looping.turns`.
         user_code: it may block or use eagerly, so it only ever runs on a worker thread.
         crosses: it takes values between devices. Its rule gives specs with their devices, also for
             unknown lengths, and its reference gets and gives values wherever they are.
@@ -87,6 +88,7 @@ class Op:
     exact: bool = False
     overwrite: Callable[..., Any] | None = None
     shaped_like: int | None = None
+    loops: Callable[..., bool] | None = None
     user_code: bool = False
     crosses: bool = False
     example: Callable[..., Any] | None = None

@@ -4,7 +4,8 @@ A part has its whole's place in the order, and settles with it. Any thread runs 
 held once the whole is queued.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from ._node import Node, last_good, resolve
@@ -41,8 +42,16 @@ class Parts:
     def nodes(self) -> list[Node]:
         return self.results + [part for part, _ in self.writes]
 
-    def read_variables(self, whole: Node) -> None:
-        """As `whole` is queued: any sooner, and it could depend on a write that waits for room."""
+    def output_of(self, part: Node) -> int:
+        """Which of the whole's outputs is the value of `part`."""
+        written = (access.writes[-1][1] for each, access in self.writes if each is part)
+        return self.results.index(part) if part in self.results else next(written)
+
+    def chain(self, whole: Node) -> Iterator[None] | None:
+        """Give `whole` the variables' latest versions. The iterator makes its writes the next.
+
+        Any sooner than `whole` is queued, and it could depend on a write that waits for room.
+        """
         for part in self.nodes:
             part.seq = whole.seq
         if self.variables:
@@ -50,12 +59,10 @@ class Parts:
             for variable, access in self.variables:
                 inputs[access.position] = resolve(variable._source, whole.seq)
             whole.inputs, self.versions = tuple(inputs), inputs
-
-    def write_variables(self) -> None:
+        if not self.writes:
+            return None
         written = [variable for variable, access in self.variables if access.writes]
-        for variable, (part, _) in zip(written, self.writes, strict=True):
-            variable._source = part
-        self.variables = ()
+        return map(setattr, written, repeat("_source"), [part for part, _ in self.writes])
 
     def settle(self, whole: Node) -> None:
         """Give each part its outcome, while `whole` has its inputs. It can be repeated."""
@@ -79,7 +86,7 @@ class Parts:
         failure, halt = whole.failure, self.halt
         assert failure is not None
         for part in self.results:
-            part.failure = failure.cause or failure
+            part.failure, part.value = failure.cause or failure, whole.value
         for part, access in self.writes:
             made = [halt.outputs[index] for at, index in access.writes if halt and at <= halt.at]
             if len(made) == len(access.writes):

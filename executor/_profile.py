@@ -11,7 +11,8 @@ from typing import Literal, Self
 import attrs
 
 from . import _probes, _timeline
-from ._node import LOCK
+from ._files import write_atomically
+from ._node import LOCK, Node, locked
 from ._probes import Log, Outcome, Record, Wait, clock
 from ._queue import active
 from ._spec import Spec
@@ -77,15 +78,16 @@ class Profile:
     def wait(self, timeout: float | None = None) -> None:
         """Wait until every node that was recorded has settled. It raises no node's failure."""
         deadline = deadline_of(timeout)
-        while True:
-            with LOCK:
-                ours = {record.seq for record in self._log.records if record.outcome == "pending"}
-                # The last of each queue's, since a hold on the others would keep them from fusing.
-                last = {q: n for q in active for n in q.nodes if n.seq in ours and not n.done}
-            if not last:
-                return
-            for node in last.values():
+        while last := self._last_pending():
+            for node in last:
                 block(node, deadline)
+
+    @locked
+    def _last_pending(self) -> list[Node]:
+        """The last of each queue's, since a hold on the others would keep them from fusing."""
+        ours = {record.seq for record in self._log.records if record.outcome == "pending"}
+        last = {q: n for q in active for n in q.nodes if n.seq in ours and not n.done}
+        return list(last.values())
 
     def spans(self) -> list[Span]:
         """What has been recorded, as of now, in the order in which it was recorded."""
@@ -106,7 +108,7 @@ class Profile:
             text = self._page()
         else:
             raise ValueError(f"a profile is saved as .json or .html, not as {path.name!r}")
-        path.write_text(text, "utf-8")
+        write_atomically(path, text.encode())
 
     def _repr_html_(self) -> str:
         return _timeline.framed(self._page())

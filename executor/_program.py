@@ -1,11 +1,15 @@
 """`Program`: a pointer-free list of calls, which is what a device runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import attrs
 
+from ._fork_guard import own
+from ._memory import is_private
+from ._node import count_references
+from ._residents import forget_copies
 from ._signals import is_interrupt
 from ._spec import Array, Spec, spec_of_parts
 from ._status import Origin, add_note
@@ -16,9 +20,14 @@ if TYPE_CHECKING:
 Instruction: TypeAlias = tuple["Call", tuple[int, ...]]
 """A call and the slots of its operands."""
 
-Schedule: TypeAlias = list[tuple[int, Callable[..., Any], tuple[int, ...], list[int]]]
+Schedule: TypeAlias = list[tuple[int, Callable[..., Any] | None, tuple[int, ...], list[int]]]
+"""For each instruction that matters: its slot, what runs it, its operands, and which then die.
+
+Nothing runs an assignment that may be done in place, which is left to `assign`.
+"""
 
 
+_NONE: Mapping[int, int] = {}
 _MAX_SHARED_BYTES = 2**18  # beyond the caches, computing again in one sweep beats keeping a value
 
 
@@ -79,18 +88,31 @@ class Program(NamedTuple):
         """The instructions that matter, each with the slots that nothing reads after it."""
         last_uses = self.last_uses()
         return [
-            (at, call.run, slots, [slot for slot in slots if last_uses[slot] == at])
+            (
+                at,
+                None if call.is_large_write and last_uses[slots[0]] == at else call.run,
+                slots,
+                [slot for slot in slots if last_uses[slot] == at],
+            )
             for at, (call, slots) in enumerate(self.instructions)
             if at in last_uses or not call.batchable
         ]
 
-    def interpret(self, inputs: Sequence[Any], body: "Body | None" = None) -> list[Any]:
-        """The plain path: one NumPy call for each instruction, freeing values as they die."""
+    def interpret(
+        self, inputs: Sequence[Any], body: "Body | None" = None, donated: Collection[int] = ()
+    ) -> list[Any]:
+        """The plain path: one NumPy call for each instruction, freeing values as they die.
+
+        An assignment may write to one of the `donated` inputs, which nothing else can see.
+        """
         values = self.slots(inputs)
-        read = values.__getitem__
+        read, owners = values.__getitem__, count_owners(values, donated) if donated else _NONE
         for at, run, slots, dead in self.schedule() if body is None else body.schedule:
             try:
-                values[at] = run(*map(read, slots))
+                if run is None:
+                    values[at] = assign(self.instructions[at][0], values, slots, owners)
+                else:
+                    values[at] = run(*map(read, slots))
             except Exception as error:
                 if body is not None:
                     body.halt(error, at, [*map(read, self.outputs)])
@@ -98,6 +120,24 @@ class Program(NamedTuple):
             for slot in dead:
                 values[slot] = None
         return [*map(read, self.outputs)]
+
+
+def count_owners(values: list[Any], donated: Collection[int]) -> dict[int, int]:
+    """For each donated input, how many references it has before the program makes any."""
+    return dict(zip(donated, count_references([values[slot] for slot in donated]), strict=True))
+
+
+def assign(call: "Call", values: list[Any], slots: Sequence[int], owners: Mapping[int, int]) -> Any:
+    """Run an assignment that is its target's last reader: in place, if nothing else sees that."""
+    target, read = slots[0], values.__getitem__
+    allowed = owners.get(target, -1) if target < 0 else 1
+    is_unseen = count_references([values[target]]) == [allowed] and slots.count(target) == 1
+    if not (is_unseen and is_private(values[target])):
+        return call.run(*map(read, slots))
+    assert call.op.overwrite is not None
+    forget_copies(values[target])
+    with own.lock:  # or a forked child could get half of the write
+        return call.op.overwrite(*map(read, slots), **call.attrs)
 
 
 @attrs.frozen(eq=False)

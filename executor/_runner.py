@@ -5,6 +5,7 @@ they have settled, so when Ctrl-C stops a client, a worker carries on from where
 """
 
 import math
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -14,10 +15,11 @@ from . import _batches, _probes, cpu
 from ._ambient import Ambient, ambient, defaults
 from ._call import HAND_OFF_NS
 from ._clients import this_thread
-from ._failures import logger, overflow, record, report, skip
-from ._node import LOCK, Event, Node, acquire_politely, last_good
+from ._failures import inherit_failure, logger, overflow, record, report, skip
+from ._float_mode import in_default_mode
+from ._node import LOCK, Event, Node, acquire_politely, last_good, locked, ran_ahead
 from ._probes import following
-from ._queue import Queue, active
+from ._queue import Queue, active, deferred, enter_deferred
 from ._scheduler import Scheduler
 from ._workers import workers
 
@@ -32,12 +34,13 @@ lingering: dict[Queue, None] = {}
 computing: set[Queue] = set()
 """Queues whose runner is in a sizeable batch. Runners leave it without LOCK, which fork holds."""
 
-waiting_for_core: OrderedDict[Queue, None] = OrderedDict()
+waiting_for_core: OrderedDict[Queue, Callable[[], None] | None] = OrderedDict()
+"""Each with what wakes its runner, if that waits in the middle of a loop."""
 
 
 def kick(queue: Queue) -> None:
     """Have a worker run `queue`, unless someone does. Needs LOCK."""
-    if queue.runner is None and queue.nodes:
+    if queue.runner is None and queue.nodes and (queue.parked_on is None or queue.parked_on.done):
         workers.request(_work, queue)
     lingering.pop(queue, None)
 
@@ -54,6 +57,19 @@ def kick_lingering(besides: Queue | None = None) -> None:
     for queue in tuple(lingering):
         if queue is not besides:
             kick(queue)
+
+
+@locked
+def start_deferred() -> None:
+    enter_deferred()
+    for queue in tuple(active):
+        kick(queue)
+
+
+def catch_up() -> None:
+    """Queue what was deferred, before a look at what the queues hold."""
+    if deferred and not LOCK._is_owned():
+        start_deferred()
 
 
 def _tick() -> bool:
@@ -94,7 +110,7 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
     A client gives the event that it waits for, and with finite `patience` it runs only that many
     nanoseconds of built-in ops. Whatever is left goes to a worker.
     """
-    token, had_core = object(), False
+    token, had_core = [threading.get_ident()], False
     try:
         while True:
             if until is None:
@@ -117,9 +133,13 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
                 if listeners is None:
                     return
                 run_callbacks(listeners, holds_queue=True)
+            elif ran_ahead and len(batch) == 1 and batch[0].seq in ran_ahead:
+                _adopt_outcome(batch[0])
+                computing.discard(queue)
             elif (job := batch[0].job) is None:
                 patience, had_core = patience - cost, cost >= HAND_OFF_NS
-                _batches.compute(queue, batch, cpu.num_threads() - len(computing) + had_core)
+                threads = cpu.num_threads() - len(computing) + had_core
+                in_default_mode(_batches.compute, queue, batch, threads)
                 computing.discard(queue)
             elif not job.run(batch[0]):
                 return  # a coroutine, which is the runner until it ends
@@ -140,6 +160,11 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
         raise
 
 
+def _adopt_outcome(node: Node) -> None:
+    node.value, node.failure = ran_ahead[node.seq]
+    node.queue.finished = node.seq
+
+
 def _step(
     queue: Queue, token: object, until: Event | None, patience: float, had_core: bool
 ) -> tuple[list[Node] | None, float, Node | None]:
@@ -151,7 +176,7 @@ def _step(
     if queue.runner is not token:
         if queue.runner is not None:
             return None, 0, None
-        queue.runner = token
+        queue.runner, queue.parked_on = token, None
         lingering.pop(queue, None)
     nodes = queue.nodes
     while nodes:
@@ -166,6 +191,8 @@ def _step(
                     _probes.settled(head)
                 queue.completed += not head.done
             head.done, head.inputs = True, ()
+            if ran_ahead:
+                ran_ahead.pop(head.seq, None)
             if head.waiters:
                 head.fire()
             if head.callbacks:
@@ -182,6 +209,7 @@ def _step(
         if (head.inputs or queue.barriers) and (blocker := _prepare(head)):
             blocker.watch(MethodType(kick, queue))
             kick(blocker.queue)
+            queue.parked_on = blocker
             break
         if (queue.accounts or head.skipped_by) and head.is_effect and head.failure is None:
             head.failure = skip(head)
@@ -190,9 +218,14 @@ def _step(
             continue
         if head.call is None or head.call.op.user_code:
             batch, cost, too_long = [head], 0.0, patience < math.inf
+            home = head.job and head.job.home
+            if home and not queue.synchronous and not home.is_this_thread:
+                home.request(_work, queue)
+                break
         else:
             batch, cost = _batches.choose(queue, until)
-            too_long = cost > patience
+            # Only a worker writes to a body's inputs in place.
+            too_long = cost > patience or bool(head.call.targets and patience < math.inf)
             if head.call.away:  # it may block, so it is neither for a client nor worth a core
                 cost, too_long = 0.0, patience < math.inf and not (patience and head.call.prompt)
         if too_long:
@@ -224,12 +257,12 @@ def _prepare(head: Node) -> Event | None:
     else:
         return None
     head.resolve_inputs()
-    for source in head.inputs:
-        if type(source) is Node:
-            if not source.done:
-                return source
-            head.failure = source.value_failure
-            break
+    unresolved = [source for source in head.inputs if type(source) is Node]
+    for source in reversed(unresolved):
+        if not source.done:
+            return source
+    if unresolved:
+        inherit_failure(head, unresolved)
     return None
 
 
@@ -275,6 +308,32 @@ def call_back(callback: Callable[[], object]) -> None:
 
 def _pass_core_on() -> None:
     if waiting_for_core and len(computing) < cpu.num_threads():
-        # Not `kick`: even if that queue has emptied, its runner passes the core on in turn.
-        workers.request(_work, next(iter(waiting_for_core)))
-        waiting_for_core.popitem(last=False)
+        queue, wake = next(iter(waiting_for_core.items()))
+        if wake is None:
+            # Not `kick`: even if that queue has emptied, its runner passes the core on in turn.
+            workers.request(_work, queue)
+        else:
+            wake()
+        del waiting_for_core[queue]
+
+
+def yield_core(queue: Queue) -> None:
+    """In the middle of a node: let a fork happen, and the queues that wait for a core go first."""
+    if queue not in computing:
+        return
+    computing.discard(queue)
+    goes_last = True
+    try:
+        while True:
+            turn = threading.Event()
+            with LOCK:
+                if len(computing) < cpu.num_threads() and not (goes_last and waiting_for_core):
+                    computing.add(queue)
+                    return
+                waiting_for_core[queue] = turn.set
+                _pass_core_on()
+            turn.wait()
+            goes_last = False
+    finally:
+        with LOCK:
+            waiting_for_core.pop(queue, None)

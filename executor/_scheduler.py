@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ._node import LOCK
+from ._threads import spawn
 
 if TYPE_CHECKING:
     from trio.lowlevel import TrioToken
@@ -28,7 +29,8 @@ class Scheduler:
 
     def reset(self) -> None:
         """Start with no thread, as a forked child does."""
-        self._thread: threading.Thread | None = None
+        self._is_started = False
+        self._thread: int | None = None
         self._token: TrioToken | None = None
         self._running = threading.Event()
         self._has_guests = False
@@ -37,7 +39,7 @@ class Scheduler:
 
     @property
     def is_this_thread(self) -> bool:
-        return self._thread is not None and self._thread.ident == threading.get_ident()
+        return self._thread == threading.get_ident()
 
     def tick_soon(self) -> bool:
         """Promise a call of `on_tick` within the linger, or say that none can be promised yet."""
@@ -59,19 +61,14 @@ class Scheduler:
 
     def finish_starting(self) -> None:
         """Wait until trio is imported. A fork or an exit must not cut an import in half."""
-        if self._thread is not None:
+        if self._is_started:
             self._running.wait()
 
     def _start(self) -> None:
-        if self._thread is None:
-            thread = threading.Thread(target=self._run, name="eagerly scheduler", daemon=True)
-            try:
-                thread.start()
-            except RuntimeError:
-                return
-            self._thread = thread
+        self._is_started = self._is_started or spawn(self._run, "scheduler")
 
     def _run(self) -> None:
+        self._thread = threading.get_ident()
         try:
             import trio  # here, to keep its 100 ms off `import eagerly` and off the caller
 

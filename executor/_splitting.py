@@ -57,19 +57,22 @@ class _Run:
 
     def finish(self) -> Any:
         try:
-            for wave in self._plan.waves:
-                _side_by_side([partial(self._attempt, indices) for indices in wave])
-                if self._errors:
-                    break
-            for index, part in enumerate(self._plan.parts):
-                if index not in self._done and index not in self._errors:
-                    self._attempt([index])
-                if index in self._errors:
-                    self._blame(part, self._errors.pop(index))
+            self._run_parts()
             return self._body.pack(self._outputs())
         finally:  # a failure's frames hold this, and must not pin the devices' memory
             self._errors.clear()
             self._values.clear()
+
+    def _run_parts(self) -> None:
+        for wave in self._plan.waves:
+            _side_by_side([partial(self._attempt, indices) for indices in wave])
+            if self._errors:
+                break
+        for index, part in enumerate(self._plan.parts):
+            if index not in self._done and index not in self._errors:
+                self._attempt([index])
+            if index in self._errors:
+                self._blame(part, self._errors.pop(index))
 
     def _attempt(self, indices: list[int]) -> None:
         parts, readers, _ = self._plan

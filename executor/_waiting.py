@@ -3,9 +3,9 @@
 import sys
 import threading
 import time
-import types
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from . import _probes
@@ -13,8 +13,8 @@ from ._ambient import ambient, defaults
 from ._clients import loop_library
 from ._explaining import explain_timeout
 from ._node import LOCK, Event, Node, awaited_by
-from ._queue import Queue
-from ._runner import PATIENCE_NS, drive, kick, kick_lingering, lingering
+from ._queue import Queue, deferred
+from ._runner import PATIENCE_NS, catch_up, drive, kick, kick_lingering, lingering
 from ._status import DeadlockError
 from ._workers import workers
 
@@ -23,6 +23,16 @@ _SLICE_SECONDS = 0.1
 
 coroutine_nodes: set[Node] = set()
 """Those that are pending. A thread that blocks may be the one whose loop they need."""
+
+
+class ReentryError(DeadlockError):
+    """The wait needs eagerly code to go on that this very thread is in the middle of."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "this wait could never end: it is made by a signal's handler or a finalizer, which has "
+            "interrupted the work that it waits for; use `result` or `sync`, or wait afterwards"
+        )
 
 
 class AnyOf(Event):
@@ -47,6 +57,8 @@ def block(event: Event, deadline: float | None = None) -> None:
     """Return when `event` has happened, or raise `TimeoutError` at `deadline`."""
     if event.done:
         return
+    if LOCK._is_owned():
+        raise ReentryError
     queue, record = event.queue, _probes.logs and _probes.waiting(event, "blocked")
     try:
         if deadline is None and not queue.synchronous and type(event) is not AnyOf:
@@ -72,6 +84,8 @@ def _sleep_until(event: Event, deadline: float | None) -> None:
 
     try:
         _begin(event, wake, inside, blocking=True)
+        if inside is None:
+            _refuse_reentry(event)
         while not event.done:
             left = _SLICE_SECONDS if deadline is None else deadline - time.monotonic()
             if workers.short_handed and deadline is None and workers.stand_in():
@@ -118,79 +132,38 @@ async def suspend(event: Event | None) -> None:
     if event is None or event.done:
         await (module.lowlevel.checkpoint() if library == "trio" else module.sleep(0))
         return
-    wake: Callable[[], None]
     if library == "trio":
         flag = module.Event()
-        wake = partial(_call_soon, module.lowlevel.current_trio_token().run_sync_soon, flag.set)
+        wake = partial(call_soon, module.lowlevel.current_trio_token().run_sync_soon, flag.set)
     else:
-        flag = _Wakeup(module.get_running_loop())
-        wake = flag.set
+        loop = module.get_running_loop()
+        future = loop.create_future()
+        wake = partial(call_soon, loop.call_soon_threadsafe, _set_once, future)
     inside, record = ambient.get().node, _probes.logs and _probes.waiting(event, "awaiting")
     try:
         _begin(event, wake, inside, blocking=False)
         if not event.done:
-            await flag.wait()
+            await (flag.wait() if library == "trio" else future)
     finally:
         _end(event, wake, inside)
         if record:
             record.end = _probes.clock()
 
 
-def _call_soon(schedule: Callable[..., object], *args: object, **kwargs: object) -> None:
+def call_soon(schedule: Callable[..., object], *args: object) -> None:
     try:  # noqa: SIM105
-        schedule(*args, **kwargs)
+        schedule(*args)
     except RuntimeError:
         pass  # the loop has ended, and the waiter with it
 
 
-class _Wakeup:
-    """As much of a future as an asyncio task needs. Any thread may set it.
-
-    A real future would have to be set on its loop, which costs the waiter one more turn.
-    """
-
-    def __init__(self, loop: Any) -> None:
-        self._loop = loop
-        self._resume: Any = None
-        self._is_set = False
-        self._cancelled: tuple[object, ...] | None = None
-        self._asyncio_future_blocking = True
-
-    @types.coroutine
-    def wait(self) -> Generator[Any, None, None]:
-        yield self
-
-    def set(self) -> None:
-        self._is_set = True
-        if (resume := self._resume) is not None:
-            callback, context = resume
-            # Whichever of two such calls comes first resumes the task; Ctrl-C can cause a second.
-            _call_soon(self._loop.call_soon_threadsafe, self._fire, callback, context=context)
-
-    def _fire(self, callback: Callable[[object], None]) -> None:
-        if self._resume is not None:
-            self._resume = None
-            callback(self)
-
-    def get_loop(self) -> Any:
-        return self._loop
-
-    def add_done_callback(self, callback: Callable[[object], None], *, context: object) -> None:
-        self._resume = callback, context
-        if self._is_set:
-            self.set()
-
-    def cancel(self, msg: object = None) -> bool:
-        self._cancelled = () if msg is None else (msg,)
-        self.set()
-        return True
-
-    def result(self) -> None:
-        if self._cancelled is not None:
-            raise sys.modules["asyncio"].CancelledError(*self._cancelled)
+def _set_once(future: Any) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 def _begin(event: Event, wake: Callable[[], None], inside: Node | None, blocking: bool) -> None:
+    catch_up()
     with LOCK:
         if event.done:
             return
@@ -220,11 +193,8 @@ def _refuse_deadlock(event: Event, inside: Node | None, blocking: bool) -> None:
     def needs_caller(node: Node) -> bool:
         return node is inside or (blocking and node.job is not None and node.job.needs_this_thread)
 
-    culprit = None
-    for alternative in event.events if isinstance(event, AnyOf) else (event,):
-        culprit = _find_prerequisite(alternative, needs_caller)
-        if culprit is None:
-            return
+    if (culprit := _find_obstacle(event, needs_caller)) is None:
+        return
     if culprit is inside:
         raise DeadlockError(
             f"this wait could never end: it is made by {culprit}, for something that is queued "
@@ -236,10 +206,31 @@ def _refuse_deadlock(event: Event, inside: Node | None, blocking: bool) -> None:
     )
 
 
-def _find_prerequisite(event: Event, matches: Callable[[Node], bool]) -> Node | None:
-    """A matching node among all those that must finish before `event` can happen."""
+def _refuse_reentry(event: Event) -> None:
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not drive.__code__:
+        frame = frame.f_back
+    with LOCK:
+        if frame is not None and _find_obstacle(event, lambda node: is_run_here(node.queue)):
+            raise ReentryError
+
+
+def is_run_here(queue: Queue) -> bool:
+    return queue.runner == [threading.get_ident()]
+
+
+def _find_obstacle(event: Event, matches: Callable[[Node], bool]) -> Node | None:
+    """A matching node that must finish first, if each way for `event` to happen has one."""
+    found = None
+    for alternative in event.events if isinstance(event, AnyOf) else (event,):
+        if (found := next(filter(matches, prerequisites([alternative])), None)) is None:
+            break
+    return found
+
+
+def prerequisites(events: list[Event]) -> Iterator[Node]:
+    """The nodes that must finish before all of `events` can happen. Needs LOCK."""
     searched: dict[object, int] = {}
-    events = [event]
     while events:
         event = events.pop()
         queue, start = event.queue, searched.get(event.queue, 0)
@@ -247,12 +238,10 @@ def _find_prerequisite(event: Event, matches: Callable[[Node], bool]) -> Node | 
             continue
         searched[queue] = last
         events += [barrier for seq, barrier in queue.barriers if seq < last]
-        for node in queue.nodes:
+        for node in chain(queue.nodes, [x for x in tuple(deferred) if x.queue is queue]):
             if node.seq > last:
                 break
             if node.seq > start:
-                if matches(node):
-                    return node
+                yield node
                 events += [source for source in node.inputs if type(source) is Node]
                 events += awaited_by.get(node, ())
-    return None

@@ -4,14 +4,17 @@ LOCK guards all of it. trio's thread cache is not used because it starts a threa
 finds none idle: a thousand executors with one quick node each would start a thousand threads.
 """
 
-import _thread
+import os
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from ._node import LOCK, acquire_politely
+from ._threads import spawn
 
 _IDLE_SECONDS = 1.0
 _MAX_IDLE = 4
@@ -46,24 +49,12 @@ class Workers:
         """Wake one thread. It wakes the next if jobs remain, so quick jobs share a thread."""
         if not self._idle:
             worker = object()
-            try:
-                # `Thread.start` gives up the GIL until the thread runs. Doing that here would
-                # let each new worker start another before any of them got to its job.
-                _thread.start_new_thread(self._launch, (worker,))
-            except RuntimeError:
-                self.short_handed = True
+            self.short_handed = not spawn(partial(self._serve, worker), "worker")
+            if self.short_handed:
                 return
-            self.short_handed = False
             self._idle.add(worker)
         if self._calls.empty():
             self._calls.put(None)
-
-    def _launch(self, worker: object) -> None:
-        thread = threading.Thread(None, self._serve, "eagerly worker", (worker,), daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:
-            self._serve(worker)
 
     def _serve(self, worker: object) -> None:
         bored = False
@@ -91,3 +82,32 @@ class Workers:
 
 
 workers = Workers()
+_resident = threading.local()
+
+
+class Home:
+    """A thread for functions that must all run on the same one. It ends when this is dropped."""
+
+    def __init__(self) -> None:
+        self._process = 0  # in which the thread was started: a fork leaves it behind
+        self._jobs: SimpleQueue[Any] = SimpleQueue()
+        # The callback is a C function, which cannot swallow a Ctrl-C. It queues the dead reference.
+        self._watch = weakref.ref(self, self._jobs.put)
+
+    @property
+    def is_this_thread(self) -> bool:
+        if self._process != (process := os.getpid()):
+            if not spawn(partial(_stay_home, self._jobs, self._watch), "pool"):
+                return True  # any thread is better than none
+            self._process = process
+        return getattr(_resident, "jobs", None) is self._jobs
+
+    def request(self, function: Callable[[Any], None], argument: Any) -> None:
+        self._jobs.put(partial(function, argument))
+
+
+def _stay_home(jobs: SimpleQueue[Any], end: object) -> None:
+    _resident.jobs = jobs
+    while (job := jobs.get()) is not end:
+        job()
+        del job

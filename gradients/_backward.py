@@ -11,10 +11,12 @@ from .. import ops
 from .._ambient import ambient
 from .._op import Attrs, Op
 from .._spec import DType, Spec, spec_of
-from ..ops._dispatch import apply_binary, scalar_array
+from ..ops._aliasing import View
+from ..ops._conversion import ASTYPE
+from ..ops._dispatch import apply, apply_binary, scalar_array
 from ..ops._elementwise import ADD
 from ..ops._tensor import History, Tensor
-from ._primitives import fit, isolated, like, scale
+from ._primitives import fit, is_small_part, isolated, like, scale, widened
 from ._record import Record, Seeds, Steps
 from ._recorder import Recorder
 from ._repeats import run_if_repeated
@@ -28,12 +30,16 @@ class Tape(Recorder):
         super().__init__()
         self.watches_variables = watches_variables
         self.variables: dict[Tensor, Record] = {}  # all reads of one share a record
+        self.only_read_elsewhere: set[Tensor] = set()
 
     def watch(self, tensor: Tensor) -> Record:
         record: Record | None = self.note_on(tensor)
         if record is None:
-            self.mark(tensor, record := Record())
+            self.follow(tensor, record := Record())
         return record
+
+    def watches(self, variable: Any) -> bool:
+        return variable in self.variables or (self.watches_variables and variable.trainable)
 
     def read_variable(self, variable: Any, tensor: Tensor) -> None:
         record = self.variables.get(variable)
@@ -41,7 +47,15 @@ class Tape(Recorder):
             if not (self.watches_variables and variable.trainable):
                 return
             record = self.variables.setdefault(variable, Record())
+        if self.only_read_elsewhere:
+            self.only_read_elsewhere.discard(variable)
         self.annotate(tensor, record)
+
+    def read_elsewhere(self, variable: Any, value: Tensor) -> None:
+        is_stranger = variable not in self.variables or variable in self.only_read_elsewhere
+        super().read_elsewhere(variable, value)
+        if is_stranger and variable in self.variables:
+            self.only_read_elsewhere.add(variable)
 
     def record(
         self,
@@ -67,7 +81,8 @@ class Tape(Recorder):
         plan = derivative.plans.get(tracked) or derivative.plan(tracked)
         for at in plan.keeps:
             if type(saved[at]) is Spec:
-                saved[at] = operands[at]._snapshot()
+                kept = operands[at]
+                saved[at] = kept._snapshot() if kept._aliases is None else _kept(kept)
         record = Record(derivative, parents, histories, saved, attrs)
         if type(result) is Tensor:
             record.out = Tensor(result._source, result._spec) if plan.keeps_out else result._spec
@@ -90,9 +105,7 @@ class Tape(Recorder):
         wanted = [source for source in sources if source is not None]
         needed = set(wanted)
         steps: Steps = []
-        histories = list(map(operator.call, self.histories[:]))
-        if not keep:
-            self.histories = []
+        histories = list(map(operator.call, self.histories[:])) if keep else self.take_histories()
         for history in histories:
             if history is not None:
                 record = history.get(self) if keep else history.pop(self, None)
@@ -107,22 +120,62 @@ class Tape(Recorder):
         return _walk(steps, seeds, wanted, keep)
 
 
+def _kept(operand: Tensor) -> Tensor:
+    """Its value, for a rule. Holding a small view would make each write to the base copy that."""
+    view = operand._aliases
+    if type(view) is not View or not is_small_part(operand._spec, view.base._spec):
+        return operand._snapshot()
+    was_written = view.base._aliases.writes  # type: ignore[union-attr]
+    value = apply(ASTYPE, operand, dtype=operand.dtype) if was_written else operand._snapshot()
+    value._history = operand._history
+    return value
+
+
 def _walk(steps: Steps, seeds: Seeds, sources: Sequence[Record], keep: bool) -> dict[Record, Any]:
     """The backward pass, which uses up `steps`."""
     wanted = set(sources)
     needed = wanted.union([record for record, _ in steps])
-    gradients: dict[Record, Any] = {}
+    gradients = _Totals()
     for record, seed in seeds:
-        _accumulate(gradients, record, seed)
+        gradients.add(record, seed)
     while steps:
         record, history = steps.pop()
         if record in gradients:
+            gradients.finish(record)
             g = gradients[record] if record in wanted else gradients.pop(record)
             _propagate(record, history, g, needed, gradients)
+            del g  # so that its memory can be reused
         if not keep:
             record.operands = record.parents = record.histories = ()
             record.out = record.derivative = None
+    for record in list(gradients.halves):
+        gradients.finish(record)
     return gradients
+
+
+class _Totals(dict[Record, Any]):
+    """The gradient of each value so far: a tensor, None for zero, or a dict for several results."""
+
+    def __init__(self) -> None:
+        self.halves: set[Record] = set()  # float16 values, whose sums are in float32 meanwhile
+
+    def so_far(self, record: Record) -> Tensor:
+        total: Tensor = self[record]
+        if total._spec.dtype.char == "e":
+            self.halves.add(record)
+            total = self[record] = widened(total)
+        return total
+
+    def add(self, record: Record, g: Tensor | None) -> None:
+        if self.get(record) is None:
+            self[record] = g
+        elif g is not None:
+            self[record] = apply_binary(ADD, self.so_far(record), g)
+
+    def finish(self, record: Record) -> None:
+        if record in self.halves:
+            self.halves.remove(record)
+            self[record] = ops.astype(self[record], np.float16)
 
 
 def differentiate(
@@ -140,34 +193,26 @@ def differentiate(
     try:
         with tape.recording():
             results = function(*operands)
-        seeds = [
+        seeds = (
             (record, fit(g, like(result)))
             for result, g in zip(results, gs, strict=True)
             if result is not None and g is not None and (record := tape.note_on(result))
-        ]
-        found = tape.backward(seeds, sources, keep=False)
+        )
+        found = tape.backward([*seeds], sources, keep=False)
     finally:
         tape.release()
     return [None if source is None else found.get(source) for source in sources]
 
 
-def _accumulate(gradients: dict[Record, Any], record: Record, g: Tensor | None) -> None:
-    earlier = gradients.get(record)
-    if earlier is None:
-        gradients[record] = g
-    elif g is not None:
-        gradients[record] = apply_binary(ADD, earlier, g)
-
-
 def _propagate(
-    record: Record, history: History | None, g: Any, needed: set[Record], gradients: dict[Any, Any]
+    record: Record, history: History | None, g: Any, needed: set[Record], gradients: _Totals
 ) -> None:
     """Add the record's share to the gradient of each parent that is needed."""
     derivative, parents, out = record.derivative, record.parents, record.out
     wanted = [parent in needed for parent in parents]
     shares: Sequence[Any] = [None] * len(parents)
     if derivative is None:
-        gradients.setdefault(parents[0], {})[record.attrs] = g
+        gradients.setdefault(parents[0], {})[record.attrs] = g  # type: ignore[arg-type]
         return
     if type(out) is tuple:
         if derivative.reaches is not None:
@@ -177,6 +222,13 @@ def _propagate(
             gs = tuple(map(g.get, range(len(out))))
             shares = pull_back(derivative, gs, out, record.operands, wanted, record.attrs)
     elif g is not None:
+        first: Any = parents[0]
+        if derivative.add_into is not None and gradients.get(first) is not None:
+            rest = record.operands[1:]
+            total = derivative.add_into(gradients.so_far(first), g, *rest, **record.attrs)
+            if total is not None:
+                gradients[first] = total
+                return
         if type(out) is Spec:
             out = Tensor(None, out)
         elif history:
@@ -185,7 +237,7 @@ def _propagate(
         shares = pull_back(derivative, g, out, record.operands, wanted, record.attrs)
     for parent, is_wanted, share in zip(parents, wanted, shares):  # noqa: B905
         if is_wanted:
-            _accumulate(gradients, parent, share)  # type: ignore[arg-type]
+            gradients.add(parent, share)  # type: ignore[arg-type]
 
 
 def pull_back(
@@ -202,8 +254,9 @@ def pull_back(
         unify(known, out._spec.dtype)
     joint = None if derivative.together is None else derivative.together(known, attrs)
     shares: list[Tensor | None] = [None] * len(needed)
-    for position, is_needed in enumerate(needed):
-        if not is_needed:
+    # The first operand's rule may overwrite `g`, so it goes last.
+    for position in range(len(needed) - 1, -1, -1):
+        if not needed[position]:
             continue
         if joint is not None:
             share = joint[position] if position < len(joint) else None

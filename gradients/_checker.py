@@ -10,10 +10,10 @@ import numpy as np
 
 from .. import ops
 from .._spec import Array
+from .._trees import leaves, rebuild
 from ..ops._tensor import Tensor
 from ._forward import ForwardAccumulator
-from ._tape import GradientTape
-from ._trees import leaves, paths, rebuild
+from ._tape import GradientTape, path_to
 
 Mode: TypeAlias = Literal["forward", "reverse"]
 Function: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -64,7 +64,7 @@ def check_gradients(
     if not point or not results:
         raise TypeError("check_gradients needs a real or complex argument, and such a result")
     eps = max(float(np.finfo(each.dtype).eps) for each in (*point, *results))
-    names = [paths(args, "args")[at] for at in varied]
+    names = [path_to(args, at, "args") for at in varied]
     rtol = eps ** (1 / 3) if rtol is None else rtol
     checker = _Checker(point, names, tuple(modes), eps, rtol, atol, np.random.default_rng(seed))
     with np.errstate(all="ignore"):

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import ops
 from .._ambient import ambient
+from .._trees import leaves, leaves_as, map_leaves, rebuild
 from ..ops._custom import CustomOp
 from ..ops._declare import is_built_in
 from ..ops._symbols import current_tracer
@@ -16,7 +17,6 @@ from ._primitives import like, zeros_as
 from ._recorder import Recorder, is_inexact
 from ._table import describe, table
 from ._tape import as_direction
-from ._trees import leaves, leaves_as, map_leaves, rebuild
 
 
 def _is_recording() -> bool:
@@ -31,7 +31,7 @@ def _frozen(leaf: Any) -> Any:
     """The present value of a tensor or a variable."""
     if not isinstance(leaf, Tensor):
         return leaf
-    tensor = ops.asarray(leaf)
+    tensor = leaf._read()
     tensor._current()
     return tensor._snapshot()
 
@@ -81,11 +81,13 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         places = [at for at, leaf in enumerate(leaves(args)) if type(leaf) is Tensor]
         operands = [leaf._snapshot() for leaf in leaves(args) if type(leaf) is Tensor]
         # The ops inside are recorded too: the gradient may use them, and be differentiated.
-        with new_log() as log:
+        with new_log(allows_conversions=True) as log:
             passed = set(map(log.slot, operands))
             result, backward = call(*args, **kwargs)
             values = leaves(result)
-            _, read = log.needed_for(list(map(log.slot, values)), constants=False)
+            _, read = log.needed_for(
+                [*map(log.slot, values), *(log.converted or ())], constants=False
+            )
         others = [log.inputs[slot] for slot in read if slot not in passed]
         nesting, likes = map_leaves(lambda _: None, args), list(map(like, values))
 
@@ -122,7 +124,7 @@ def recompute_grad(function: Callable[..., Any]) -> Callable[..., Any]:
         with new_log() as log:
             result = function(*args, **kwargs)
             flat = list(map(_frozen, leaves(result)))
-            values = [leaf for leaf in flat if is_inexact(leaf)]
+            values = list(filter(is_inexact, flat))
             outputs = list(map(log.slot, values))
         steps, inputs = log.needed_for(outputs, constants=True)
         again = functools.partial(run_again, steps, inputs, outputs)

@@ -5,23 +5,25 @@ from functools import reduce
 from typing import Any, Self
 
 from .. import ops
+from .._ambient import open_recorders
 from .._op import Attrs, Op
+from .._trees import leaves, leaves_as, rebuild
 from ..ops._device import Unplaced
 from ..ops._dispatch import apply
 from ..ops._tensor import Tensor
 from ._backward import apply_pointwise, differentiate, pull_back, unify
-from ._primitives import after, fit, like, zeros_as
-from ._recorder import Recorder, is_inexact
+from ._primitives import after, fit, laid_out_as, like, zeros_as
+from ._recorder import LostGradientError, Recorder, is_inexact
 from ._table import Derivative
 from ._tape import (
     Unconnected,
     as_direction,
     check_differentiable,
     check_unconnected,
+    path_to,
     unconnected_error,
     zeros_after,
 )
-from ._trees import leaves, leaves_as, paths, rebuild
 
 ZERO = object()
 """The tangent of a value that depends on the primals, but does not change with them."""
@@ -35,6 +37,9 @@ class Accumulator(Recorder):
     def __init__(self) -> None:
         super().__init__()
         self.variables: dict[Tensor, Tensor] = {}
+
+    def watches(self, variable: Any) -> bool:
+        return variable in self.variables
 
     def read_variable(self, variable: Tensor, tensor: Tensor) -> None:
         if variable in self.variables:
@@ -70,7 +75,8 @@ class Accumulator(Recorder):
             try:
                 with Unplaced():
                     found = _push_forward(derivative, op, operands, tangents, attrs, result)
-            except NotImplementedError as missing:  # no mistake until this tangent is asked for
+            except (NotImplementedError, LostGradientError) as missing:
+                # It is no mistake until this tangent is asked for.
                 found = [NotImplementedError(*missing.args)] * len(results)
         noted = sum(1 << at for at, note in enumerate(notes) if note is not None)
         reached = derivative.reaches(**attrs) if derivative.reaches else [noted] * len(results)
@@ -102,6 +108,8 @@ def _push_forward(
             known[0] = tangents[at]
             terms.append(apply_pointwise(derivative.rule_for(at), known, attrs, adjoint=False))  # type: ignore[arg-type]
         return [reduce(ops.add, terms)]
+    if derivative.tangent and (own := derivative.tangent(tangents, *operands, **attrs)) is not None:
+        return [own]
     # With one rule for all operands, nothing says whether an integer is a value or an index.
     if op is None or type(result) is tuple or (joint and not all(map(is_inexact, operands))):
         pass
@@ -159,17 +167,19 @@ class ForwardAccumulator:
         pairs = zip(leaves(primals), leaves_as(primals, tangents, "tangents"), strict=True)
         for primal, given in pairs:
             check_differentiable(primal, "a primal")
-            if primal in accumulator.variables or accumulator.note_on(primal) is not None:
+            is_listed = type(primal) is not Tensor and accumulator.watches(primal)
+            if is_listed or accumulator.note_on(primal) is not None:
                 raise ValueError("a primal is listed twice; add its tangents instead")
             tangent = as_direction(given, primal, "a tangent")
             if type(primal) is Tensor:
                 primal._current()
-                accumulator.mark(primal, tangent)
+                accumulator.follow(primal, tangent)
             else:
                 accumulator.variables[primal] = tangent
 
     def __del__(self) -> None:
         if hasattr(self, "_accumulator"):
+            open_recorders.discard(self._accumulator)
             self._accumulator.release()
 
     def __enter__(self) -> Self:
@@ -194,12 +204,12 @@ class ForwardAccumulator:
             if isinstance(note, Exception):
                 raise NotImplementedError(*note.args)
             if type(note) is Tensor:
-                tangents.append(after(note, value)._snapshot())
+                tangents.append(laid_out_as(after(note, value), value)._snapshot())
             elif note is ZERO or unconnected == "zeros":
                 tangents.append(zeros_after(value, [value]))
             elif unconnected == "none":
                 tangents.append(None)
             else:
-                path = paths(targets, "targets")[len(tangents)]
+                path = path_to(targets, len(tangents), "targets")
                 raise unconnected_error(f"{path} ({value._spec}) depends on no primal")
         return rebuild(targets, tangents)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import ops
+from .._trees import map_leaves
 from ..ops._tensor import Tensor
 from ._forward import ForwardAccumulator
 from ._primitives import isolated
 from ._tape import GradientTape, Unconnected, check_differentiable, check_unconnected
-from ._trees import map_leaves
 
 
 def _argument(value: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Adding gradient nodes to a graph, by applying its steps again under a tape."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from ..ops._graph import Graph, Value
@@ -29,13 +30,11 @@ def add_gradients(
         raise ValueError(f"unconnected must be 'error' or 'zeros', not {unconnected!r}")
     ends, starts = graph.slots_of(targets), graph.slots_of(sources)
     trace, watched = Retrace(graph), set(starts)
-    values = trace.values
+    values, inputs = trace.values, [slot for slot in watched if slot < 0]
     with trace.recording():
         with GradientTape() as tape:
-            tape.watch([values[slot] for slot in watched if slot < 0])
-            for slot in trace.steps():
-                if slot in watched:
-                    tape.watch(values[slot])
+            for slot in chain(inputs, filter(watched.__contains__, trace.steps())):
+                tape.watch(values[slot])
         weights = output_gradients and [
             values[graph.slot_of(each)] if type(each) in (str, int) else each
             for each in output_gradients

@@ -16,15 +16,7 @@ from ..ops._products import MATMUL, conjugate
 from ..ops._tensor import Tensor
 from ..ops.linalg import PINV, _significant, eig, eigh, inv, solve, svd
 from ._primitives import Like
-from ._spectra import (
-    column_sizes,
-    first_order_only,
-    is_null,
-    is_repeated,
-    pair_sizes,
-    quotient,
-    turning,
-)
+from ._spectra import first_order_only, is_null, is_repeated, is_used, turning
 from ._table import differentiable, table
 
 Gradients: TypeAlias = Sequence[Tensor | None]
@@ -54,9 +46,8 @@ def _diagonal_matrix(values: Tensor) -> Tensor:
     return ops.where(np.eye(values.shape[-1], dtype=bool), values[..., None], 0)
 
 
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The skew and the Hermitian part."""
-    return (x - _adjoint(x)) * 0.5, (x + _adjoint(x)) * 0.5
+def _skew(x: Tensor) -> Tensor:
+    return (x - _adjoint(x)) * 0.5
 
 
 def _matmul_left(g: Tensor, x_like: Like, y: Tensor) -> Tensor:
@@ -146,8 +137,8 @@ def _eigh_rule(g: Gradients, out: Sequence[Tensor]) -> Tensor:
     values, vectors = out
     scaled = vectors * _or_zeros(g[0], values)[..., None, :]
     if g[1] is not None:
-        pull, stretch = _halves(_adjoint(vectors) @ g[1])
-        scaled = scaled + vectors @ turning(pull, stretch, column_sizes(g[1]), values, g[0])
+        pull = _skew(_adjoint(vectors) @ g[1])
+        scaled = scaled + vectors @ turning(pull, values, is_used(values, g[0], g[1]))
     return _folded(scaled @ _adjoint(vectors))
 
 
@@ -158,9 +149,7 @@ def _eig_rule(g: Gradients, out: Sequence[Tensor]) -> Tensor:
     if g[1] is not None:
         lengthening = ops.real(ops.sum(ops.conj(vectors) * g[1], axis=-2, keepdims=True))
         pull = back @ (g[1] - vectors * lengthening)
-        # These vectors are free to shear, so no limit can be told from how they would.
-        stretch = ops.zeros_like(pull)
-        core = core + turning(pull, stretch, column_sizes(g[1]), ops.conj(values), g[0])
+        core = core + turning(pull, ops.conj(values), is_used(values, g[0], g[1]))
     return solve(back, core @ back)
 
 
@@ -184,9 +173,13 @@ def _enter_spectral(
     def amend(tangents: Sequence[Tensor], x: Tensor, out: Any) -> list[Tensor]:
         marks = troubled(out if at is None else out[at])
         amended = [first_order_only(tangent, x, marks) for tangent in tangents]
-        if at is not None:  # such values, with these vectors, cannot follow every change of `x`
-            amended[at] = ops.where(marks, math.nan, amended[at])
-        return amended
+        if at is None:
+            return amended
+        # Such values, with these vectors, cannot follow every change of `x`.
+        repeats = ops.any(is_repeated(out[at]), axis=-1)[..., None, None]
+        return [
+            ops.where(marks if i == at else repeats, math.nan, t) for i, t in enumerate(amended)
+        ]
 
     def gradient(g: Any, x: Tensor, out: Any) -> Tensor:
         return first_order_only(rule(g, x, out), x, troubled(out if at is None else out[at]))
@@ -233,18 +226,17 @@ def _svd_rule(g: Gradients, out: Sequence[Tensor]) -> Tensor:
     u, gu = _leading(out[0], g[0], side)
     v, gv = _leading(_adjoint(out[2]), None if g[2] is None else _adjoint(g[2]), side)
     left, right = _adjoint(u) @ gu, _adjoint(v) @ gv
-    sizes = column_sizes(gu) + column_sizes(gv)
     # Turning both bases alike is resisted by differences of values, and oppositely by their sums.
-    alike = turning(*_halves(left + right), sizes, s, g[1])
-    opposite, _ = quotient(_halves(left - right)[0], row + s[..., None], s, pair_sizes(sizes))
+    alike, sums = turning(_skew(left + right), s, is_used(s, g[1], gu, gv)), row + s[..., None]
+    opposite = _skew(left - right) / ops.where(sums == 0, 1, sums)  # two zeros are repeated
     if g[1] is not None:  # through a zero the value may have a kink, or its vectors a jump
         gs = ops.where((s == 0) & (g[1] != 0), math.nan, gs)
     product = u @ (alike + opposite + _diagonal_matrix(gs))
     if u.shape[-2] > side:
-        product = product + quotient(gu - u @ left, row, s, sizes[..., None, :])[0]
+        product = product + (gu - u @ left) / row
     result = product @ _adjoint(v)
     if v.shape[-2] > side:
-        result = result + u @ _adjoint(quotient(gv - v @ right, row, s, sizes[..., None, :])[0])
+        result = result + u @ _adjoint((gv - v @ right) / row)
     return result
 
 

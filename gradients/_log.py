@@ -29,8 +29,9 @@ class Step(NamedTuple):
 class Log(Recorder):
     """Its note on a value is a `Slot`. Of values, it keeps only those that came from outside."""
 
-    def __init__(self) -> None:
+    def __init__(self, allows_conversions: bool) -> None:
         super().__init__()
+        self.converted: list[Slot] | None = [] if allows_conversions else None
         self.inputs: dict[Slot, Tensor] = {}
         self.steps: list[Step] = []
 
@@ -45,6 +46,14 @@ class Log(Recorder):
 
     def read_variable(self, variable: Tensor, tensor: Tensor) -> None:
         """A read comes from outside, so a replay sees the same value."""
+
+    def start(self) -> None:
+        enter(self, self._join)  # it is no concern of other threads
+
+    def convert(self, value: Tensor, how: str) -> bool:
+        if self.converted is not None:
+            self.converted.append(self.slot(value))
+        return self.converted is not None
 
     def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
         result = apply(op, *operands, **attrs)
@@ -72,8 +81,8 @@ class Log(Recorder):
 
 
 @contextmanager
-def new_log() -> Iterator[Log]:
-    log = Log()
+def new_log(allows_conversions: bool = False) -> Iterator[Log]:
+    log = Log(allows_conversions)
     try:
         with log.recording():
             yield log

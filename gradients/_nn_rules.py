@@ -18,7 +18,7 @@ from ._table import differentiable, pointwise
 
 
 def _softmax_rule(g: Tensor, out: Tensor, axis: Shape) -> Tensor:
-    return scale(g - ops.sum(scale(g, out), axis=axis, keepdims=True), out)
+    return scale(g - ops.sum(widened(scale(g, out)), axis=axis, keepdims=True), out)
 
 
 def _log_softmax_rule(g: Tensor, out: Tensor, axis: Shape) -> Tensor:

@@ -1,5 +1,6 @@
 """The few ops that differentiation itself needs."""
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, TypeAlias
@@ -9,9 +10,9 @@ import numpy as np
 from .. import ops
 from .._ambient import ambient
 from .._device import CPU, Device
-from .._nest import replace
 from .._op import Kind, Op
 from .._spec import Array, DType, Shape, Spec, placed, spec_of
+from .._trees import is_container, replace
 from ..ops._conversion import PACK
 from ..ops._declare import CHEAP, broadcast_shape, composite, declare, view
 from ..ops._device import Unplaced, move
@@ -24,6 +25,8 @@ from ..ops._tensor import Tensor
 from ..ops._tracing import trace
 from ._table import differentiable
 
+_LONG_SUM = 4096  # terms, whose float32 sum in sequence may be off by 1e-4
+
 Like: TypeAlias = Spec | Tensor
 """Stands for a value's shape and dtype. It is the tensor itself if its lengths depend on data."""
 
@@ -34,6 +37,25 @@ def like(x: Tensor) -> Like:
 
 def widened(x: Tensor) -> Tensor:
     return ops.astype(x, np.result_type(x.dtype, np.float32), copy=False)
+
+
+def laid_out_as(g: Tensor, model: Like) -> Tensor:
+    """`g` packed, with its axes in memory in the order of the model's."""
+    spec = model._spec if isinstance(model, Tensor) else model
+    have, spec = g._spec.example or g._spec, spec.example or spec
+    if spec.contiguous or 0 in (spec.strides[axis] for axis in spec.axis_order):
+        return g if have.contiguous and not g._spec.example else apply(PACK, g)
+    if have.strides == spec.strides and spec.dense:
+        return g
+    order = (*spec.axis_order, *(axis for axis in range(g.ndim) if axis not in spec.axis_order))
+    back = sorted(range(g.ndim), key=order.__getitem__)
+    return ops.permute_dims(apply(PACK, ops.permute_dims(g, order)), back)
+
+
+def is_small_part(part: Spec, whole: Spec) -> bool:
+    """Whether work on `part` alone costs far less than a pass over `whole`."""
+    is_fixed = part.known and whole.known and not (part.example or whole.example)
+    return is_fixed and 4 * part.size <= whole.size
 
 
 def as_one_op(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -68,13 +90,14 @@ differentiable(IDENTITY, "x", x=lambda g: g, linear="jointly")
 
 def stop_gradient(x: Any, /) -> Any:
     """The same values, as constants to every tape and accumulator. `x` may be nested."""
-    if isinstance(x, list | tuple | dict):
+    if is_container(type(x)):
         return replace(x, Tensor, stop_gradient)
     return apply(STOP_GRADIENT, x)
 
 
 def isolated(x: Tensor) -> Tensor:
     """A value equal to `x` that can be watched apart from it, and still leads back to it."""
+    x = x._read()
     x._current()
     return apply(IDENTITY, x) if x._history else Tensor(x._snapshot()._source, x._spec)
 
@@ -145,17 +168,26 @@ def after(derivative: Tensor, value: Tensor) -> Tensor:
         return apply(AFTER, derivative, value)
 
 
+def _sum(g: Tensor, axis: Shape, keepdims: bool) -> Tensor:
+    """NumPy adds in sequence, and so loses digits, unless the axes are innermost in memory."""
+    spec = g._spec
+    is_pairwise = spec.contiguous and axis == tuple(range(axis[0], spec.ndim))
+    is_long = not is_pairwise and math.prod(spec.shape[at] for at in axis) > _LONG_SUM
+    dtype = np.result_type(spec.dtype, np.float64 if is_long else np.float32)
+    return ops.sum(g, axis=axis, keepdims=keepdims, dtype=dtype)
+
+
 def _fit_known(g: Tensor, shape: Shape, dtype: DType) -> Tensor:
     if g._spec.dtype.kind == "c" and dtype.kind != "c":
         g = ops.real(g)
     have = g._spec.shape
     if have != shape:
         if extra := tuple(range(len(have) - len(shape))):
-            g = ops.sum(g, axis=extra)
+            g = _sum(g, extra, False)
             have = g._spec.shape
         lengths = zip(have, shape[len(shape) - len(have) :], strict=True)
         if stretched := tuple([at for at, (n, want) in enumerate(lengths) if want == 1 != n]):
-            g = ops.sum(g, axis=stretched, keepdims=True)
+            g = _sum(g, stretched, True)
     if g._spec.dtype != dtype:
         g = ops.astype(g, dtype)
     return g if g._spec.shape == shape else ops.broadcast_to(g, shape)

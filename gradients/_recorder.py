@@ -10,10 +10,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from .. import ops
-from .._ambient import Stack, ambient, enter, leave
+from .._ambient import Stack, ambient, enter, leave, open_recorders
+from .._frames import line_outside_libraries, user_line
 from .._node import LOCK
 from .._op import Attrs, Kind, Op
+from .._status import Origin
+from ..ops._aliasing import STALE, is_watched_apart, live_views, prune_dead
 from ..ops._device import Unplaced, stacked
 from ..ops._dispatch import apply, apply_binary, constant, prepare
 from ..ops._lengths import relaxed_traces
@@ -22,9 +24,69 @@ from ..ops._tensor import History, Tensor
 from ._primitives import STOP_GRADIENT
 from ._replay import replay
 from ._stand_ins import stand_in
-from ._table import Derivative, table
+from ._table import Derivative, describe, table
 
 _MIN_PRUNE_AT = 256
+
+
+class LostGradientError(TypeError):
+    def __init__(self, deed: str) -> None:
+        super().__init__(
+            f"a tape follows a tensor, but {line_outside_libraries()} {deed}, where its gradient "
+            "would be lost; use eagerly's ops in the tape's block, or make it a constant with "
+            "`eg.stop_gradient`, `.numpy()` or `.item()`"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TypeError, self.args
+
+
+def _refuse_other_thread(line: Origin) -> None:
+    raise NotImplementedError(
+        f"the derivative leads through {line}, which another thread or task ran, so no tape "
+        "recorded it; run it in the tape's block, or pass its result through `eg.stop_gradient`"
+    )
+
+
+_ELSEWHERE = describe("*operands", together=_refuse_other_thread)
+
+
+def _note_unaware(tensor: Tensor, recorder: "Recorder") -> None:
+    if (history := tensor._history) is not None:
+        history.unaware = {*getattr(history, "unaware", ()), recorder}
+
+
+class Fence:
+    """Keeps what a recorder follows out of a submitted function, whenever that runs."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        self.followed: dict[int, History] = {}  # by id: those whose notes have been taken back
+
+    def fence(self) -> "Fence":
+        return self
+
+    def watches(self, variable: Any) -> bool:
+        return self._recorder.watches(variable)
+
+    def read_variable(self, variable: Tensor, value: Tensor) -> None:
+        if self.watches(variable):
+            value._history = value._history or History()
+            value._history[self] = True
+
+    def convert(self, value: Tensor, how: str) -> bool:
+        history = value._history
+        if history is not None and (
+            self in history or self._recorder in history or id(history) in self.followed
+        ):
+            raise LostGradientError("uses it in a submitted function")
+        return False
+
+    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+        for operand in operands:
+            if type(operand) is Tensor and op is not STOP_GRADIENT:
+                self.convert(operand, "")
+        return apply(op, *operands, **attrs)
 
 
 class Recorder:
@@ -34,11 +96,16 @@ class Recorder:
 
     def __init__(self) -> None:
         self.histories: list[weakref.ref[History]] = []  # in the order of their values
+        self.is_spent = False  # it will give no more derivatives
         self._prune_at = _MIN_PRUNE_AT
+        self._blocks = 0  # how many are open
+        self._fences: weakref.WeakSet[Fence] | None = None
 
     def start(self) -> None:
         if self in ambient.get().interceptors:
             raise RuntimeError("this tape or accumulator is already recording here")
+        self._blocks += 1
+        open_recorders.add(self)
         enter(self, self._join)
 
     def _join(self, around: Stack) -> Stack:
@@ -46,6 +113,49 @@ class Recorder:
 
     def stop(self) -> None:
         leave(self)
+        self._blocks -= 1
+        if self._blocks <= 0:
+            open_recorders.discard(self)
+
+    def watches(self, variable: Any) -> bool:
+        """Whether it would follow a read of `variable`."""
+        return False
+
+    def convert(self, value: Tensor, how: str) -> bool:
+        if self.note_on(value) is not None and self in open_recorders and not self.is_spent:
+            raise LostGradientError(f"converts it {how}")
+        return False
+
+    def read_elsewhere(self, variable: Any, value: Tensor) -> None:
+        """Hear of a read by another thread or task, which may have nothing to do with this tape."""
+        if self.watches(variable):
+            self.read_variable(variable, value)
+            _note_unaware(value, self)
+
+    def applied_elsewhere(self, op: Op, operands: Sequence[Any], result: Any) -> None:
+        """Hear of another thread's or task's op. No derivative may be taken through its result."""
+        followed = [x for x in operands if type(x) is Tensor and self.note_on(x) is not None]
+        results = [x for x in (result if type(result) is tuple else (result,)) if is_inexact(x)]
+        if followed and results and op is not STOP_GRADIENT:
+            self.record(_ELSEWHERE, None, operands, {"line": user_line()}, result)
+            if all(self in getattr(x._history, "unaware", ()) for x in followed):
+                for each in results:
+                    _note_unaware(each, self)
+
+    def fence(self) -> "Fence":
+        """The interceptor for a function that is submitted while this records."""
+        if self._fences is None:
+            self._fences = weakref.WeakSet()
+        self._fences.add(fence := Fence(self))
+        return fence
+
+    def take_histories(self) -> list[History]:
+        """All that it has notes on, which it is about to take back."""
+        references, self.histories = self.histories, []
+        histories = [history for reference in references if (history := reference())]
+        for fence in self._fences or ():
+            fence.followed.update(zip(map(id, histories), histories, strict=True))
+        return histories
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -57,7 +167,7 @@ class Recorder:
 
     def value_of(self, tensor: Tensor) -> Tensor:
         """The present value of a tensor or a variable, as this recorder would see it."""
-        value = ops.asarray(tensor)
+        value = tensor._read()
         if type(tensor) is not Tensor:
             self.read_variable(tensor, value)
         value._current()
@@ -66,6 +176,13 @@ class Recorder:
     def note_on(self, tensor: Tensor) -> Any:
         history = tensor._history
         return None if history is None else history.get(self)
+
+    def follow(self, tensor: Tensor, note: Any) -> None:
+        """Start from `tensor`. The views that it has already are taken again, and so follow it."""
+        for view in live_views(tensor):
+            if not is_watched_apart(view, tensor):
+                view._source = STALE
+        self.mark(tensor, note)
 
     def mark(self, tensor: Tensor, note: Any) -> History:
         """`annotate` a tensor that other threads may be marking too."""
@@ -81,21 +198,14 @@ class Recorder:
         history[self] = note
         self.histories.append(weakref.ref(history))
         if len(self.histories) > self._prune_at:
-            self._prune()
+            with LOCK:
+                self._prune_at = _MIN_PRUNE_AT + prune_dead(self.histories)
         return history
-
-    def _prune(self) -> None:
-        with LOCK:
-            count = len(self.histories)  # another thread may append meanwhile
-            self.histories[:count] = [each for each in self.histories[:count] if each()]
-        self._prune_at = _MIN_PRUNE_AT + 2 * len(self.histories)
 
     def release(self) -> None:
         """Take back every note."""
-        references, self.histories = self.histories, []
-        for reference in references:
-            if history := reference():
-                history.pop(self, None)
+        for history in self.take_histories():
+            history.pop(self, None)
 
     def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
         tracked = False

@@ -7,7 +7,7 @@ from .._spec import Shape
 from ..ops._products import conjugate
 from ..ops._reductions import CUMULATIVE_PROD, CUMULATIVE_SUM, MAX, MIN, PROD, SUM
 from ..ops._tensor import Tensor
-from ._primitives import scale
+from ._primitives import scale, widened
 from ._structure_rules import span
 from ._table import differentiable
 
@@ -52,7 +52,7 @@ def _prod_rule(g: Tensor, x: Tensor, axis: Shape, keepdims: bool) -> Tensor:
 
 def _cumulative_sum_rule(g: Tensor, axis: int, include_initial: bool) -> Tensor:
     backwards = ops.flip(span(g, axis, 1, None) if include_initial else g, axis=axis)
-    return ops.flip(ops.cumulative_sum(backwards, axis=axis), axis=axis)
+    return ops.flip(ops.cumulative_sum(widened(backwards), axis=axis), axis=axis)
 
 
 def _cumulative_prod_rule(g: Tensor, x: Tensor, axis: int, include_initial: bool) -> Tensor:

@@ -23,8 +23,8 @@ from ..ops._searching import UNIQUE
 from ..ops._shapes import BROADCAST_TO, PERMUTE_DIMS, RESHAPE, SLICE
 from ..ops._sorting import SORT
 from ..ops._tensor import Tensor
-from ._primitives import Like, zeros_as
-from ._table import differentiable
+from ._primitives import Like, is_small_part, laid_out_as, like, zeros_as
+from ._table import differentiable, table
 
 
 def span(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
@@ -61,7 +61,7 @@ differentiable(
     x=lambda g, axes: apply(PERMUTE_DIMS, g, axes=_inverse(axes)),
     linear="jointly",
 )
-# This and ASSIGN are linear too, but a tangent may come in a layout that has no such view.
+# This is linear too, but a tangent may come in a layout that has no such view.
 differentiable(RESHAPE, "x", x=lambda g, x_like: ops.reshape(g, x_like.shape))
 
 
@@ -100,12 +100,15 @@ differentiable(
 )
 
 
-def _laid_out_as(g: Tensor, like: Like) -> Tensor:
-    spec = like._spec if isinstance(like, Tensor) else like
-    if g._spec.strides == spec.strides:
-        return g
-    order = (*spec.axis_order, *(axis for axis in range(g.ndim) if axis not in spec.axis_order))
-    return ops.permute_dims(apply(PACK, ops.permute_dims(g, order)), _inverse(order))
+def _add_in_place(total: Tensor, g: Tensor, *indices: Any, key: Key) -> Tensor | None:
+    """`total`, with `g` added to a small part of it, at the cost of that part."""
+    names_once = not any(isinstance(i, Tensor) and (i.ndim or i.dtype == bool) for i in indices)
+    if not (names_once and is_small_part(g._spec, total._spec) and g.device is total.device):
+        return None
+    return apply(ASSIGN, total, _select(total, indices, key) + g, *indices, path=(), key=key)
+
+
+table[SLICE].add_into = table[TAKE].add_into = _add_in_place
 
 
 def _refuse_mixed_bits(base: DType, path: ViewPath) -> None:
@@ -121,13 +124,14 @@ def _overwritten_rule(
 ) -> Tensor:
     _refuse_mixed_bits(g.dtype, path)
     if any(name in (RESHAPE.name, VIEW.name, VIEW_COPY.name) for name, _ in path):
-        g = _laid_out_as(g, x_like)
+        g = laid_out_as(g, x_like)
     zero = np.zeros((), np.finfo(g.dtype).dtype)  # real, since the path may lead to a real part
     return apply(ASSIGN, g, zero, *indices, path=path, key=key)
 
 
 def _assigned_rule(g: Tensor, indices: Sequence[Any], path: ViewPath, key: Key) -> Tensor:
     _refuse_mixed_bits(g.dtype, path)
+    whole = g._spec
     for name, settings in path:
         if name == RESHAPE.name:
             g = ops.reshape(g, **dict(settings))
@@ -135,6 +139,8 @@ def _assigned_rule(g: Tensor, indices: Sequence[Any], path: ViewPath, key: Key) 
             g = apply(PACK, g) if name == VIEW.name else g
             g = apply(registry[name], g, **dict(settings))
     picked = _select(g, indices, key)
+    if not indices and is_small_part(picked._spec, whole):
+        return apply(PACK, picked)  # a view would keep the other rule from writing to `g` in place
     if not any(isinstance(i, Tensor) and i.ndim and i.dtype.kind != "b" for i in indices):
         return picked
     # Of the values written to one element only the last remains. Write their numbers to see which.
@@ -145,7 +151,19 @@ def _assigned_rule(g: Tensor, indices: Sequence[Any], path: ViewPath, key: Key) 
     return ops.where(_select(written, indices, key) == numbers, picked, 0)
 
 
+def _assigned_tangent(
+    tangents: Sequence[Any], x: Tensor, value: Any, *indices: Any, path: ViewPath, key: Key
+) -> Tensor | None:
+    """The same write, to the tangent; unless a view on the way depends on the layout or dtype."""
+    if any(name not in (SLICE.name, PERMUTE_DIMS.name) for name, _ in path):
+        return None
+    before, new = tangents[:2]
+    before = zeros_as(like(x)) if before is None else before
+    return apply(ASSIGN, before, 0 if new is None else new, *indices, path=path, key=key)
+
+
 differentiable(ASSIGN, "x, value, *indices", x=_overwritten_rule, value=_assigned_rule)
+table[ASSIGN].tangent = _assigned_tangent
 
 
 def _concat_rule(g: Tensor, arrays_like: Sequence[Like], needed: list[bool], axis: int) -> Any:
@@ -161,7 +179,8 @@ def _repeat_rule(
     if count is None:
         sources = ops.repeat(ops.arange(shape[axis]), counts[0])
         return ops.scatter_add(zeros_as(x_like), sources, g, axis=axis)
-    return ops.sum(ops.reshape(g, (*shape[: axis + 1], count, *shape[axis + 1 :])), axis=axis + 1)
+    copies = ops.reshape(g, (*shape[: axis + 1], count, *shape[axis + 1 :]))
+    return ops.moveaxis(copies, axis + 1, 0)  # which is summed like a broadcast
 
 
 def inside(widths: Sequence[tuple[int, int]]) -> Key:

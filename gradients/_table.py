@@ -90,6 +90,11 @@ class Derivative:
     reaches: Callable[..., Sequence[int]] | None = None
     # `(tangents, *operands, out)` gives what forward mode uses instead of the transposed rules'.
     amend_tangents: Callable[..., Sequence[Any]] | None = None
+    # `(total, g, *further operands, **attrs)` gives the first operand's gradient so far plus this
+    # op's share; or None if that costs no less than the rule and a sum.
+    add_into: Callable[..., Any] | None = None
+    # `(tangents, *operands, **attrs)` gives the result's tangent, or None to transpose the rules.
+    tangent: Callable[..., Any] | None = None
     plans: dict[int, Plan] = attrs.Factory(dict)
 
     @property

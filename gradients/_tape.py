@@ -7,15 +7,15 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 
 from .. import ops
-from .._ambient import enter, leave
+from .._ambient import enter, leave, open_recorders
 from .._spec import placed, spec_of
+from .._trees import leaves, leaves_as, rebuild, walk
 from ..ops._device import Unplaced
 from ..ops._dispatch import constant
 from ..ops._tensor import Tensor
 from ._backward import Tape
-from ._primitives import Like, after, fit, is_settled, like, zeros_as
+from ._primitives import Like, after, fit, is_settled, laid_out_as, like, zeros_as
 from ._record import Record
-from ._trees import leaves, leaves_as, paths, rebuild
 
 Unconnected: TypeAlias = Literal["error", "zeros", "none"]
 
@@ -34,11 +34,11 @@ class GradientTape:
     def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
         self._tape = Tape(watch_accessed_variables)
         self._persistent = persistent
-        self._used_up = False
-        self._watched: dict[Tensor, tuple[Record, Tensor]] = {}  # with the value that each had
+        self._watched: dict[int, tuple[Record, Tensor, Tensor]] = {}  # by id; with its value then
 
     def __del__(self) -> None:
         if hasattr(self, "_tape"):
+            open_recorders.discard(self._tape)
             self._tape.release()
 
     def __enter__(self) -> Self:
@@ -50,7 +50,7 @@ class GradientTape:
         self._tape.stop()
 
     def _check_usable(self) -> None:
-        if self._used_up:
+        if self._tape.is_spent:
             raise RuntimeError(
                 "this tape is used up, since it has given a gradient; make it with "
                 "`persistent=True` to ask for several"
@@ -62,14 +62,17 @@ class GradientTape:
         for tensor in leaves(tensors):
             check_differentiable(tensor, "what a tape watches")
             if type(tensor) is Tensor:
-                tensor._current()
-                self._watched[tensor] = self._tape.watch(tensor), tensor._snapshot()
+                tensor._read()._current()
+                self._watched[id(tensor)] = self._tape.watch(tensor), tensor._snapshot(), tensor
             else:
                 self._tape.variables.setdefault(tensor, Record())
+                self._tape.only_read_elsewhere.discard(tensor)
 
     def watched_variables(self) -> tuple[Tensor, ...]:
         """The variables that are watched, in the order that they came to be."""
-        return tuple(self._tape.variables)
+        return tuple(
+            [x for x in tuple(self._tape.variables) if x not in self._tape.only_read_elsewhere]
+        )
 
     @contextmanager
     def stop_recording(self) -> Iterator[None]:
@@ -86,7 +89,7 @@ class GradientTape:
         self._tape.release()
         self._tape.variables.clear()
         self._watched.clear()
-        self._used_up = False
+        self._tape.is_spent = False
 
     def gradient(
         self,
@@ -150,8 +153,8 @@ class GradientTape:
             check_differentiable(source, "a source")
             if type(source) is not Tensor:
                 starts.append((self._tape.variables.get(source), source))
-            elif source in self._watched:
-                starts.append(self._watched[source])
+            elif id(source) in self._watched:
+                starts.append(self._watched[id(source)][:2])
             else:
                 source._current()
                 starts.append((self._tape.note_on(source), source))
@@ -169,20 +172,33 @@ class GradientTape:
         pairs = zip(map(self._tape.note_on, ends), seeds, strict=True)
         recorded = [(record, seed) for record, seed in pairs if record is not None]
         if not keep:
-            self._used_up, self._watched = True, {}
+            self._tape.is_spent, self._watched = True, {}
         with Unplaced():
             found = self._tape.backward(recorded, [record for record, _ in starts], keep)
+            return self._presented(found, seeds, starts, sources, unconnected)
+
+    @staticmethod
+    def _presented(
+        found: dict[Record, Any],
+        seeds: Sequence[Tensor],
+        starts: Sequence[tuple[Record | None, Tensor]],
+        sources: Any,
+        unconnected: str,
+    ) -> list[Any]:
         results: list[Any] = []
         for record, source in starts:
             gradient = found.get(record)  # type: ignore[arg-type]
             if gradient is not None:
-                results.append(gradient._snapshot())  # two sources may share a gradient
+                results.append(laid_out_as(gradient, source)._snapshot())  # it may be shared
             elif record in found or unconnected == "zeros":
                 results.append(zeros_after(source, seeds))
             elif unconnected == "none":
                 results.append(None)
             else:
-                path, name = paths(sources, "sources")[len(results)], getattr(source, "name", None)
+                path, name = (
+                    path_to(sources, len(results), "sources"),
+                    getattr(source, "name", None),
+                )
                 label = f"{name!r}, {source._spec}" if name else source._spec
                 raise unconnected_error(f"no target depends on {path} ({label})")
         return results
@@ -230,6 +246,11 @@ def zeros_after(model: Tensor, causes: Sequence[Tensor]) -> Tensor:
         if not is_settled(cause):
             zeros = after(zeros, fit(cause, placed(spec_of((), zeros.dtype), zeros.device)))
     return zeros
+
+
+def path_to(tree: Any, index: int, name: str) -> str:
+    """How to reach a leaf, for a message."""
+    return name + "".join(f"[{key!r}]" for key in list(walk(tree))[index][0])
 
 
 def unconnected_error(finding: str) -> ValueError:

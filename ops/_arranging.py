@@ -16,7 +16,7 @@ from ._aliasing import take_view
 from ._axes import Ints, int_tuple, one_axis, with_length
 from ._conversion import PACK, asarray
 from ._creation import FULL
-from ._declare import CHEAP, composite, opaque
+from ._declare import CHEAP, GIL_CHUNK, composite, opaque
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
 from ._keys import along
@@ -257,7 +257,26 @@ def _repeat_example(draw: Sampler) -> Example:
     return [x, *counts], {"count": count, "axis": axis}
 
 
-REPEAT = opaque("repeat", _repeat, _repeat_rule, cost=_repeat_cost, example=_repeat_example)
+def _repeat_shortcut(x: Spec, *counts: Spec, count: int | None, axis: int) -> Any:
+    """NumPy's `repeat` keeps the GIL, so a large one goes in pieces."""
+    pieces = min(x.size * (count or 1) // (4 * GIL_CHUNK), x.shape[axis])
+
+    def in_pieces(x: Array, *counts: Array) -> Array:
+        each = np.broadcast_to(counts[0] if counts else count, x.shape[axis])  # type: ignore[arg-type]
+        pairs = zip(np.array_split(x, pieces, axis), np.array_split(each, pieces), strict=True)
+        return np.concatenate([_repeat(*pair, count=count, axis=axis) for pair in pairs], axis)
+
+    return in_pieces if pieces > (1 if counts else 4) else None
+
+
+REPEAT = opaque(
+    "repeat",
+    _repeat,
+    _repeat_rule,
+    shortcut=_repeat_shortcut,
+    cost=_repeat_cost,
+    example=_repeat_example,
+)
 """Takes either the attribute `count` or, if that is None, an operand of counts."""
 
 

@@ -15,20 +15,23 @@ from .._ambient import ambient, strict_errstate
 from .._call import Call, bind
 from .._device import CPU, Device, find_device, holds_devices
 from .._encoding import with_subgraphs
+from .._looping import turns
+from .._node import count_references
 from .._op import Kind, Op
 from .._placement import device_for
 from .._residents import transfer
 from .._spec import Array, DType, Shape, Spec, placed, spec_like, spec_of
 from .._steps import substitute
+from .._trees import map_leaves, walk
 from ._conversion import PACK, asarray
 from ._device import TO_DEVICE, Unplaced, chosen_device
 from ._dispatch import Operand, apply, apply_several
 from ._function import Trace
 from ._graph import Graph
+from ._guards import Guard
 from ._parallel import ParallelDevice
 from ._recording import GraphTracer
 from ._routine import CALL, detached, has_user_code
-from ._signatures import map_nest, walk
 from ._symbols import current_tracer
 from ._tensor import Tensor
 from ._variable import Variable, Write
@@ -111,6 +114,13 @@ def _in_c_order(value: Any) -> Any:
     return np.asarray(value, order="C") if type(value) is np.ndarray else value
 
 
+def _carry(values: list[Any], carried: tuple[Shape, ...], results: Sequence[Any]) -> None:
+    for places, result in zip(carried, results, strict=True):
+        value = _in_c_order(result)
+        for at in places:
+            values[at] = value
+
+
 def _run_loop(
     *arrays: Array,
     graphs: tuple[Graph, Graph],
@@ -125,7 +135,9 @@ def _run_loop(
     for at in itertools.chain(*carried):
         values[at] = _in_c_order(transfer(values[at], device, keep=True))
     test, body = map(_runner, graphs, split_operands(graphs, values), (CPU, device))
-    for turn in itertools.count():
+    call = _bound(graphs[1], tuple(map(spec_like, values[count:])))
+    writes_in_place = call.targets and device is CPU and not (call.away or strict_errstate())
+    for turn in turns():
         for at in keys:
             digest = hashlib.blake2s(
                 b"%b:%d" % (transfer(arrays[at], CPU, True).tobytes(), turn)
@@ -133,9 +145,15 @@ def _run_loop(
             values[at] = np.frombuffer(digest, KEY_DTYPE)
         if not test(*values[:count])[0]:
             break
-        for places, value in zip(carried, body(*values[count:]), strict=True):
-            for at in places:
-                values[at] = _in_c_order(value)
+        if writes_in_place:  # a failure discards the whole state, so no turn needs the one before
+            holders = count_references([values[places[-1]] for places in carried])
+            owned = {~(x[-1] - count) for x, n in zip(carried, holders, strict=True) if n == len(x)}
+            spares = cpu.Spares(set(), lambda _: int, owned)
+            _carry(
+                values, carried, cpu.run_call(call, values[count:], cpu.num_threads(), spares)[0]
+            )
+        else:
+            _carry(values, carried, body(*values[count:]))
     return [values[places[-1]] for places in carried]
 
 
@@ -155,13 +173,22 @@ def _forms(name: str, **options: Any) -> tuple[Op, Op, Op]:
     def run(*values: Any, device: str, **settings: Any) -> Any:
         return tuple(options["reference"](*values, device=find_device(device), **settings))
 
-    steered = Op(name, Kind.OPAQUE, rule=rule, reference=run, user_code=True, crosses=True)
+    steered = attrs.evolve(plain, rule=rule, reference=run, cost=1.0, user_code=True, crosses=True)
     return plain, attrs.evolve(plain, user_code=True), steered
 
 
-COND = _forms("cond", rule=_cond_rule, reference=_run_cond, cost=_cond_cost)
+def _cond_loops(*, branches: tuple[Graph, Graph], **_: Any) -> bool:
+    steps = (step for graph in branches for step in graph.steps)
+    return any(step.op.loops is not None and step.op.loops(**step.attrs) for step in steps)
+
+
+COND = _forms("cond", rule=_cond_rule, reference=_run_cond, cost=_cond_cost, loops=_cond_loops)
 WHILE_LOOP = _forms(
-    "while_loop", rule=_loop_rule, reference=_run_loop, cost=lambda *_, **__: math.inf
+    "while_loop",
+    rule=_loop_rule,
+    reference=_run_loop,
+    cost=lambda *_, **__: math.inf,
+    loops=lambda **_: True,
 )
 with_subgraphs.update({forms[0].name: forms[:2] for forms in (COND, WHILE_LOOP)})
 
@@ -182,7 +209,7 @@ class _Block:
 
         with tracer.recording():
             arguments = [tracer.argument(spec)._snapshot() for spec in state]  # free to assign to
-            self.specs = map_nest(take_out, run(*arguments))
+            self.specs = map_leaves(take_out, run(*arguments))
 
     def conforms(self, specs: Any) -> bool:
         """Whether its results are like `specs`. If so, they take the order of the keys there."""
@@ -199,7 +226,7 @@ class _Block:
 
 
 def _packed(value: Any) -> Tensor:
-    tensor = asarray(value)
+    tensor = asarray(value)._read()
     tensor._current()
     return tensor if tensor._spec.contiguous else apply(PACK, tensor)
 
@@ -270,11 +297,13 @@ def _predicate(name: str, value: Any) -> Tensor:
 
 def _filled(specs: Any, results: Sequence[Tensor]) -> Any:
     remaining = iter(results)
-    return map_nest(lambda spec: spec and next(remaining), specs)
+    return map_leaves(lambda spec: spec and next(remaining), specs)
 
 
 def _outline(specs: Any) -> list[tuple[str, str]]:
-    return [(path, repr(spec and placed(spec.example or spec, CPU))) for path, spec in walk(specs)]
+    return [
+        (repr(path), repr(spec and placed(spec.example or spec, CPU))) for path, spec in walk(specs)
+    ]
 
 
 def cond(
@@ -308,9 +337,9 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], state: 
     the body must keep the state's nest, shapes and dtypes.
     """
     is_spread = isinstance(state, list | tuple)
-    given = map_nest(lambda x: x if x is None else _packed(x), state if is_spread else (state,))
+    given = map_leaves(lambda x: x if x is None else _packed(x), state if is_spread else (state,))
     tensors = [leaf for _, leaf in walk(given) if leaf is not None]
-    specs = map_nest(lambda leaf: None if leaf is None else leaf._spec, given)
+    specs = map_leaves(lambda leaf: None if leaf is None else leaf._spec, given)
 
     def run_test(*arguments: Tensor) -> Tensor:
         return _predicate("while_loop", cond_fn(*_filled(specs, arguments)))
@@ -320,8 +349,11 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], state: 
         return result if is_spread and isinstance(result, list | tuple) else (result,)
 
     carried_specs = [tensor._spec for tensor in tensors]
+    guard = Guard(roots := [body_fn, cond_fn], ["body_fn", "cond_fn"])
     test = _Block("the test of while_loop", run_test, carried_specs)
     body = _Block("the body of while_loop", run_body, carried_specs)
+    if obstacle := guard.why_not_reusable(roots):
+        raise TypeError(f"while_loop runs its Python code once, not for each turn, but {obstacle}")
     if not body.conforms(specs):
         raise TypeError(f"while_loop: the body is given {specs}, but gives {body.specs}")
     if test.tracer.written:

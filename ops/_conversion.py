@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -127,7 +128,13 @@ def asarray(
         obj = obj._read()
         if dtype is None and device is None and copy is None and shape is None:
             return obj  # type: ignore[no-any-return]
-    wanted = None if dtype is None else as_dtype(dtype)
+    result = _as_tensor(obj, None if dtype is None else as_dtype(dtype), device, copy, shape)
+    return result if result is obj or result._spec.ndim else result._as_array()
+
+
+def _as_tensor(
+    obj: Any, wanted: DType | None, device: DeviceLike, copy: bool | None, shape: Any
+) -> Tensor:
     if device is None and (isinstance(obj, Tensor) or not ambient.get().interceptors):
         return _convert(obj, wanted, copy, shape)
     target = chosen_device(device)
@@ -145,6 +152,11 @@ def asarray(
     if target.is_host and type(tensor._source) is np.ndarray and tensor._history is None:
         tensor._spec = placed(tensor._spec, target)  # it is new, and its memory will do
     return move(tensor, target, keep=True)  # kept for a trace, which holds the source
+
+
+def viewable(x: Operand) -> Tensor:
+    """`asarray`, for taking a view: that of a variable follows the variable, not one read of it."""
+    return x if isinstance(x, Tensor) else asarray(x)
 
 
 def _convert(obj: Any, wanted: DType | None, copy: bool | None, shape: Any) -> Tensor:
@@ -200,9 +212,17 @@ def _as_numpy(obj: Any, borrow: bool = False) -> Array:
     _refuse_masked(type(obj))
     if type(obj) is bytes:  # a buffer, which NumPy would take for a string
         obj = memoryview(obj)
-    if hasattr(obj, "__dlpack__") and (borrow or not hasattr(obj, "__array__")):
-        return np.asarray(obj) if isinstance(obj, np.ndarray) else np.from_dlpack(obj)
+    is_producer = hasattr(obj, "__dlpack__") and not isinstance(obj, np.ndarray)
+    if is_producer and (borrow or not hasattr(obj, "__array__")):
+        return _import_dlpack(obj, None, borrow)
     return np.asarray(obj, copy=False if borrow else None)
+
+
+def _import_dlpack(producer: Any, device: Any, borrow: bool) -> Array:
+    if borrow:
+        with suppress(TypeError):  # it predates `copy`, and producers did not copy then
+            return np.from_dlpack(producer, device=device, copy=False)
+    return np.from_dlpack(producer, device=device)
 
 
 def _from_python(obj: Any, dtype: DType | None) -> Tensor:
@@ -248,7 +268,7 @@ def _from_handle(handle: Handle[Any], shape: Any, dtype: DType | None, copy: boo
 def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
     """A tensor of a DLPack producer's data, which is copied at the call unless `copy` is False.
 
-    Memory on a GPU stays there, and is shared unless `copy` is True.
+    Data on a GPU stays there.
     """
     if not isinstance(x, Tensor):
         kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (None, 0)
@@ -257,11 +277,11 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
             target = chosen_device(device, gpu)
             if target is not gpu and copy is False:
                 raise BufferError(f"from_dlpack cannot do without a copy: the memory is on {gpu}")
-            buffer, spec = gpu.from_dlpack(x, copy=copy if target is gpu else True)
+            buffer, spec = gpu.from_dlpack(x, copy=copy is not False)
             spec = placed(spec_of(spec.shape, as_dtype(spec.dtype), spec.strides), gpu)
             return move(Tensor(Resident(buffer, spec), spec), target)
         _refuse_masked(type(x))
-        x = np.from_dlpack(x, device=None if device is None else "cpu")
+        x = _import_dlpack(x, None if device is None else "cpu", copy is False)
         if copy is False and not x.flags.aligned:
             raise BufferError("from_dlpack cannot do without a copy: the memory is not aligned")
     return asarray(x, device=device, copy=copy is not False)
@@ -274,5 +294,5 @@ def astype(
     x, dtype = asarray(x), as_dtype(dtype)
     if device is not None:
         check_cast(x.dtype, dtype)
-        return asarray(x, dtype=dtype, device=device, copy=copy or None)
-    return apply(ASTYPE, x, dtype=dtype) if copy or dtype != x.dtype else x
+        return asarray(x, dtype=dtype, device=device, copy=copy or None)._like(x)
+    return apply(ASTYPE, x, dtype=dtype)._like(x) if copy or dtype != x.dtype else x

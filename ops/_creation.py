@@ -77,14 +77,14 @@ def full(
     """A tensor with `fill_value` everywhere."""
     return apply_on(
         device, FULL, asarray(fill_value, dtype=dtype, device=device), shape=as_shape(shape)
-    )
+    )._as_array()
 
 
 def ones(
     shape: int | Sequence[int], *, dtype: DTypeLike | None = None, device: DeviceLike = None
 ) -> Tensor:
     """A tensor of ones, float64 by default."""
-    return apply_on(device, FULL, _one(as_dtype(dtype)), shape=as_shape(shape))
+    return apply_on(device, FULL, _one(as_dtype(dtype)), shape=as_shape(shape))._as_array()
 
 
 def zeros(
@@ -115,7 +115,7 @@ def full_like(
         check_cast(fill_value.dtype, x.dtype)
     value = asarray(fill_value, dtype=x.dtype if dtype is None else dtype, device=device)
     if x._spec.known:
-        return apply_on(device, FULL, value, shape=x._spec.shape)
+        return apply_on(device, FULL, value, shape=x._spec.shape)._as_array()
     return apply_on(device, FULL_LIKE, x, value)
 
 

@@ -19,6 +19,9 @@ MODERATE = 2.0  # a vectorised function, as exp is
 LIGHT = 5.0  # a short scalar function, as hypot is
 DEAR = 10.0  # a scalar function, as tan is
 
+GIL_CHUNK = 2**18
+"""How many elements to give at once to a NumPy function that keeps the GIL: a few milliseconds."""
+
 
 def declare(name: str, kind: Kind, **options: Any) -> Op:
     return register(Op(name, kind, **options))

@@ -139,6 +139,9 @@ class DeviceScope:
     def read_variable(self, variable: Tensor, value: Tensor, /) -> None:
         pass
 
+    def convert(self, value: Tensor, how: str, /) -> bool:
+        return False
+
     def __enter__(self) -> Device:
         enter(self, lambda around: (*unscoped(around), self))
         return self.device

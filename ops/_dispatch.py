@@ -15,13 +15,16 @@ from .._ambient import (
     Ambient,
     ambient,
     defaults,
-    lenient_errstates,
+    looping_node,
     numpy_errstate,
+    open_recorders,
     quiet,
     strict_errstate,
 )
 from .._call import Call, bind
 from .._clients import current_client
+from .._float_mode import ONE, ROUNDS_DOWN, ROUNDS_UP, TINY
+from .._inline import run_inline
 from .._node import Node
 from .._op import Attrs, Op
 from .._parts import Parts
@@ -31,7 +34,7 @@ from .._spec import Array, Spec, spec_like, spec_of
 from .._submitting import submit
 from ._lengths import relaxed_traces
 from ._symbols import Symbol, current_tracer
-from ._tensor import Tensor
+from ._tensor import Role, Tensor
 
 Operand: TypeAlias = Tensor | ArrayLike
 
@@ -56,11 +59,14 @@ class Interceptor(Protocol):
     def read_variable(self, variable: "ops.Variable", value: Tensor, /) -> None:
         """Hear that `value` is what has just been read from `variable`."""
 
+    def convert(self, value: Tensor, how: str, /) -> bool:
+        """Hear of an implicit conversion, or refuse it. True keeps it from those below."""
+
 
 def apply(op: Op, /, *operands: Operand, **attrs: Any) -> Tensor:
     """Run `op` now, if that is cheaper than a hand-off and breaks no order, or else queue it."""
     current = _ambient_now()
-    if current.interceptors:
+    if current.interceptors or (open_recorders and not open_recorders <= current.recorders):
         return _intercept(current, op, operands, attrs)  # type: ignore[no-any-return]
     call, sources, ready = prepare(op, operands, attrs)
     return _launch(current, call, sources, ready)
@@ -76,7 +82,7 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
     It spells out the run on the caller, which halves what dispatch adds to a small `a + b`.
     """
     current = _ambient_now()
-    if current.interceptors:
+    if current.interceptors or (open_recorders and not open_recorders <= current.recorders):
         return _intercept(current, op, (left, right), _NO_ATTRS)  # type: ignore[no-any-return]
     left_kind: object
     right_kind: object
@@ -98,7 +104,10 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
     if type(first) is ndarray and type(second) is ndarray:
         queue = current.queue or defaults.queue
         # With no error state set, the default makes this one test turn away profiled calls too.
-        if call.inline and queue.idle and _errstate_now(_probes.logs) is None:
+        is_plain = call.inline and queue.idle and _errstate_now(_probes.logs) is None
+        if (
+            is_plain and TINY + TINY > 0.0 and ONE + ROUNDS_UP > ONE + ROUNDS_DOWN
+        ):  # `is_default_mode`
             tensor = _new(Tensor)  # `Tensor(value, spec)` is 0.1 us slower
             try:
                 tensor._source = quiet().run(call.quick, first, second)
@@ -135,29 +144,16 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
 
 
 def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -> Tensor:
-    queue = current.queue or defaults.queue
-    # An op that finds the queue empty comes after all earlier nodes, and a node that another thread
-    # submits meanwhile has no order with respect to it, so no lock is needed.
-    if ready and call.inline and queue.idle:
-        errstate = _errstate_now(None)
-        if errstate is None or errstate is lenient_errstates[0]:
-            start = _probes.logs and _probes.clock()
-            try:
-                value = quiet().run(call.quick, *sources)
-            except Exception as error:  # it fails again as a node, and so becomes a late error
-                if is_interrupt(error):
-                    raise
-            else:
-                queue.inline += 1
-                if start:
-                    _probes.ran_on_caller(call, queue, start)
-                spec = call.output
-                if spec.parts:
-                    return tuple(map(Tensor, value, spec.parts))  # type: ignore[return-value]
-                tensor = _new(Tensor)
-                tensor._source, tensor._spec = value, spec
-                tensor._aliases = tensor._history = None
-                return tensor
+    if ready and call.inline:
+        value = run_inline(current.queue or defaults.queue, call, call.quick, sources)
+        if value is not None:
+            spec = call.output
+            if spec.parts:
+                return tuple(map(Tensor, value, spec.parts))  # type: ignore[return-value]
+            tensor = _new(Tensor)
+            tensor._source, tensor._spec = value, spec
+            tensor._aliases = tensor._history = None
+            return tensor
     node = new_node(current, call, sources)
     if specs := call.output.parts:
         parts = Parts(node, len(specs))
@@ -173,7 +169,10 @@ def new_node(current: Ambient, call: Call, sources: Sequence[Any]) -> Node:
             raise source.misplaced()
     queue = current.queue or defaults.queue
     node = Node(queue, current_client(), current.work, tuple(sources), call.nbytes, call)
-    node.errstate = strict_errstate()
+    if _errstate_now(None) is not None:
+        node.errstate = strict_errstate()
+    if call.loops:
+        node.parent = looping_node.get()
     return node
 
 
@@ -249,6 +248,8 @@ def up_to_date(operands: Sequence[Any]) -> list[Any]:
                 tensors.append(x)
                 continue
             x = x._read() if type(x) is ops.Variable else ops.asarray(x)
+        elif x._aliases is not None:
+            x = x._read()
         if type(x._source) is not ndarray or not x._spec.known:
             x._current()
         tensors.append(x)
@@ -259,6 +260,8 @@ def _intercept(current: Ambient, op: Op, operands: Sequence[Any], attrs: Attrs) 
     if relaxed_traces and (tracer := current_tracer()) in relaxed_traces:
         operands = tracer.lengths_as_tensors(op, operands, attrs)
     tensors = up_to_date(operands)
+    if not (current.interceptors and open_recorders <= current.recorders):
+        return _apply_elsewhere(current, op, tensors, attrs)
     token = _set_ambient(current.below or current.peeled())
     try:
         return current.interceptors[-1].intercept(op, tensors, attrs)
@@ -266,9 +269,26 @@ def _intercept(current: Ambient, op: Op, operands: Sequence[Any], attrs: Attrs) 
         _reset_ambient(token)
 
 
+def _apply_elsewhere(current: Ambient, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+    """Apply an op while other threads or tasks have tapes open, which cannot record it."""
+    others = open_recorders - current.recorders
+    known = current.recorders | others
+    token = _set_ambient(
+        Ambient(current.queue, current.work, current.interceptors, current.node, known)
+    )
+    try:
+        result = apply(op, *operands, **attrs)
+        for recorder in others:
+            recorder.applied_elsewhere(op, operands, result)
+    finally:
+        _reset_ambient(token)
+    return result
+
+
 def constant(array: Array) -> Tensor:
     """A tensor of an array that nothing else will write to."""
     tensor = Tensor(array, spec_like(array))
+    tensor._role = Role.ARRAY
     if (tracer := current_tracer()) is not None:
         tracer.note_made(tensor)
     return tensor

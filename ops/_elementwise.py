@@ -12,7 +12,7 @@ from .. import ops
 from .._op import Kind, Op
 from .._spec import Array, DType, Shape, Spec
 from ._aliasing import take_view
-from ._conversion import ASTYPE, asarray
+from ._conversion import ASTYPE, asarray, viewable
 from ._creation import zeros_like
 from ._declare import (
     CHEAP,
@@ -652,13 +652,13 @@ def expm1(x: Operand, /) -> Tensor:
 
 def real(x: Operand, /) -> Tensor:
     """The real part. As in NumPy, it is a view."""
-    x = asarray(x)
+    x = viewable(x)
     return take_view(REAL, x) if x.dtype.kind == "c" else x
 
 
 def imag(x: Operand, /) -> Tensor:
     """The imaginary part. As in NumPy, it is a view if `x` is complex."""
-    x = asarray(x)
+    x = viewable(x)
     return take_view(IMAG, x) if x.dtype.kind == "c" else zeros_like(x)
 
 

@@ -3,9 +3,7 @@
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ import numpy as np
 from .._call import Call
 from .._checks import MAX_AXES, bind_untrusted, check_size
 from .._encoding import MAX_NESTING, decode_dtype, decode_slot, decode_step, encode_step, expect
+from .._files import write_atomically
 from .._op import Op
 from .._spec import UNKNOWN, Array, Spec, spec_like, spec_of
 from .._steps import Settings, Step
@@ -41,23 +40,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         "graph": text,
         "sha256": _checksum(text, writer.arrays),
     }
-    _write_atomically(Path(os.path.realpath(path)), safetensors.numpy.save(writer.arrays, metadata))
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            if path.exists():
-                partial.chmod(path.stat().st_mode)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, safetensors.numpy.save(writer.arrays, metadata))
 
 
 def load(path: str | os.PathLike[str], max_bytes: int) -> Graph:

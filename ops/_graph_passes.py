@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from .._call import Call
+from .._float_mode import in_default_mode
 from .._node import LOCK
 from .._op import Kind
 from .._spec import Array, placed, spec_like
@@ -73,9 +74,8 @@ def optimize(graph: Graph) -> Graph:
     if _registered and not _in_pass.get():  # a pass may trace functions of its own
         token = _in_pass.set(True)
         try:
-            for registration in _registered:
-                if not registration._is_scoped or registration in _entered.get():
-                    graph = _run_pass(registration.function, graph)
+            for registration in (x for x in _registered if not x._is_scoped or x in _entered.get()):
+                graph = _run_pass(registration.function, graph)
         finally:
             _in_pass.reset(token)
     return simplify(graph)
@@ -152,7 +152,7 @@ def _fold(step: Step, call: Call, inputs: list[Input]) -> Array | None:
         return None
     try:
         with np.errstate(all="raise"):
-            value: Array = call.run(*[inputs[~slot].source for slot in step.operands])
+            value: Array = in_default_mode(call.run, *[inputs[~x].source for x in step.operands])
     except Exception:
         return None  # it stays, to fail when the graph runs, or to heed the caller's `errstate`
     return value

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from .._ambient import ambient, strict_errstate
+from .._ambient import ambient, is_observed, strict_errstate
 from .._call import HAND_OFF_NS, Call
 from .._device import CPU, holds_devices
 from .._node import Node
 from .._op import Kind, Op
 from .._spec import Array, Spec, spec_following, spec_of
-from ._aliasing import View, ViewPath, Views, expire_views, follow, locate, spec_at
+from ._aliasing import View, ViewPath, expire_views, follow, locate, spec_at
 from ._assigning import copied_if_view, free_queue, overwrite_now, update
 from ._dispatch import PYTHON_SCALARS, prepare
 from ._tensor import Tensor
@@ -32,7 +32,7 @@ def combine_in_place(op: Op, target: Tensor, other: Any) -> bool:
     if (call := _overwritable_call(op, target._spec, kind)) is None:
         return False
     base, path = locate(target)
-    if type(base._aliases) is Views and base._aliases.variable is not None:
+    if type(base) is not Tensor:
         return False
     if type(target._aliases) is View and target._aliases.picked:
         return False
@@ -47,7 +47,7 @@ def combine_in_place(op: Op, target: Tensor, other: Any) -> bool:
     is_most = 2 * target._spec.size >= base._spec.size
     if not path or (is_most and (computed or call.cost < HAND_OFF_NS)):
         return False
-    if ambient.get().interceptors or strict_errstate():
+    if is_observed(ambient.get()) or strict_errstate():
         return False
     if base._spec.dtype != target._spec.dtype or not base._spec.known:
         return False
@@ -57,9 +57,9 @@ def combine_in_place(op: Op, target: Tensor, other: Any) -> bool:
     return True
 
 
-def _combine(x: Array, ufunc: np.ufunc, path: ViewPath, y: Any) -> None:
+def _combine(x: Array, ufunc: np.ufunc, path: ViewPath, y: Any) -> Any:
     part = follow(x, path) if path else x
-    ufunc(part, y, part)
+    return ufunc(part, y, part)
 
 
 @holds_devices

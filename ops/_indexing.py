@@ -1,6 +1,7 @@
 """Reading and writing with keys: `x[key]`, `x[key] = value`, `take` and `scatter_add`."""
 
 import math
+import opcode
 import operator
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,13 +12,14 @@ import numpy as np
 from .. import _probes
 from .._call import Call
 from .._device import CPU
+from .._frames import user_frame
 from .._outlines import Box, Boxes, framed
 from .._spec import UNKNOWN, Array, DType, Shape, Spec, spec_following, spec_of
 from ._aliasing import View, ViewPath, follow, locate, spec_at, take_again, take_pick, take_view
-from ._assigning import copied_if_view, free_queue, overwrite_now, update
+from ._assigning import copied_if_view, detach_latest, free_queue, overwrite_now, update
 from ._axes import one_axis, with_length
 from ._conversion import asarray
-from ._declare import CHEAP, composite, opaque, promoted
+from ._declare import CHEAP, GIL_CHUNK, composite, opaque, promoted
 from ._dispatch import PYTHON_SCALARS, Operand, apply, prepare
 from ._examples import Example, Sampler
 from ._keys import (
@@ -34,10 +36,13 @@ from ._keys import (
 )
 from ._lengths import as_index, relaxed_traces
 from ._shapes import SLICE, flattened
-from ._tensor import Tensor
+from ._tensor import Role, Tensor
 
 __all__ = ["scatter_add", "take", "take_along_axis"]
 
+_CALLS = {code for name, code in opcode.opmap.items() if "CALL" in name}
+_ELEMENT = Role.ELEMENT
+_LONG_SUM = 4096
 _PICK_NS = 3.0  # for each element of an index array
 
 
@@ -96,18 +101,22 @@ def _names_element(x: Tensor, items: tuple[Any, ...]) -> bool:
     return True
 
 
-def _is_at_hand(x: Tensor) -> bool:
-    return type(x._source) is np.ndarray and x._spec.known and x._spec.device is CPU
+def _is_at_hand(x: Tensor, source: Any) -> bool:
+    return type(source) is np.ndarray and x._spec.known and x._spec.device is CPU
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. As in NumPy it is a view, unless the key has arrays or names a single element."""
     items = key if isinstance(key, tuple) else (key,)
     if (not items or type(items[-1]) is int) and _names_element(x, items):
-        if _is_at_hand(x) and (queue := free_queue()) and not _probes.logs:
+        source = x._source
+        if _is_at_hand(x, source) and (queue := free_queue()) and not _probes.logs:
             queue.inline += 1  # a third of the time that dispatch takes
-            return Tensor(np.array(x._source[items]), spec_of((), x._spec.dtype))
-        return apply(TAKE, x, *items, key=(ARRAY,) * len(items))
+            element = Tensor(np.array(source[items]), spec_of((), x._spec.dtype))
+        else:
+            element = apply(TAKE, x, *items, key=(ARRAY,) * len(items))
+        element._role = _ELEMENT
+        return element
     key, indices = _parse(items)
     if not indices:
         if key and type(key[-1]) is int and _names_element(x, key):  # by NumPy's integers
@@ -115,7 +124,9 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         return take_view(SLICE, x, key=key)
     if not indices[0].ndim and _picks_view(x, items, key):
         return take_pick(TAKE, x, indices, key=key)
-    return apply(TAKE, x, *indices, key=key)
+    taken = apply(TAKE, x, *indices, key=key)
+    taken._role = _ELEMENT  # which counts only if it has no axes
+    return taken
 
 
 def _picks_view(x: Tensor, items: tuple[Any, ...], key: Key) -> bool:
@@ -130,20 +141,40 @@ def setitem(x: Tensor, key: Any, value: Operand) -> None:
     """`x[key] = value`."""
     items = key if isinstance(key, tuple) else (key,)
     if not _write_element_now(x, items, value):
+        if type(key) is int and type(value) is Tensor and type(value._aliases) is View:
+            _prepare_for_shuffle(x, key, value._aliases)
         _write(x, *_parse(items), value)
+
+
+def _prepare_for_shuffle(x: Tensor, row: int, source: View) -> None:
+    """NumPy's and Python's `shuffle` do `x[i], x[j] = x[j], x[i]`, and count on getting copies."""
+    base, parent = (x._aliases.base, x._aliases) if type(x._aliases) is View else (x, None)
+    if source.base is not base or source.parent is not parent:
+        return
+    frame = user_frame()
+    is_compiled = frame.f_code.co_code[frame.f_lasti] in _CALLS
+    if is_compiled or frame.f_globals.get("__name__") == "random":
+        detach_latest(base, parent, key=(row,))
 
 
 def _write_element_now(x: Tensor, items: tuple[Any, ...], value: Any) -> bool:
     """The commonest write in loops, in a third of the time that `_write` takes."""
-    if type(x) is not Tensor or x._aliases is not None or not _is_at_hand(x):
+    if type(x) is not Tensor or x._aliases is not None or not _is_at_hand(x, x._source):
         return False
-    if type(value) is Tensor and value._spec is spec_of((), x._spec.dtype) and _is_at_hand(value):
+    if type(value) is Tensor and value._spec is spec_of((), x._spec.dtype):
         value = value._source
+        if type(value) is not np.ndarray:
+            return False
     elif type(value) not in PYTHON_SCALARS:
         return False
     if not _names_element(x, items) or (queue := free_queue()) is None:
         return False
-    return overwrite_now(queue, _element_write(x._spec), x, operator.setitem, items, value)
+    return overwrite_now(queue, _element_write(x._spec), x, _set_element, items, value)
+
+
+def _set_element(x: Array, items: tuple[int, ...], value: Any) -> Array:
+    x[items] = value
+    return x
 
 
 @lru_cache(maxsize=1024)
@@ -308,18 +339,36 @@ ASSIGN = opaque(
 
 
 def _scatter_add(x: Array, values: Array, *indices: Array, key: Key) -> Array:
-    result = x.copy()
-    values = values.astype(x.dtype, copy=False)
+    result = x.copy().astype(_accumulator(x, indices), copy=False)
+    values = values.astype(x.dtype, copy=False).astype(result.dtype, copy=False)
     rows = indices[0] if key == (ARRAY,) and indices[0].dtype.kind == "i" else None
     if rows is not None and x.ndim > 1 and x.size and np.all((-len(x) <= rows) & (rows < len(x))):
         # `add.at` is many times faster on a vector, and adds in the same order.
         width = x.size // len(x)
         places = rows.astype(np.intp)[..., None] * width + np.arange(width)
-        values = np.broadcast_to(values, rows.shape + x.shape[1:])
-        np.add.at(result.reshape(-1), places.reshape(-1), values.reshape(-1))
+        _add_at(result.reshape(-1), places, np.broadcast_to(values, rows.shape + x.shape[1:]))
+    elif rows is not None and x.ndim == 1 and rows.size > GIL_CHUNK:
+        _add_at(result, rows, np.broadcast_to(values, rows.shape))
     else:
         np.add.at(result, numpy_key(key, indices), values)
-    return result
+    return result.astype(x.dtype, copy=False)
+
+
+def _add_at(vector: Array, places: Array, values: Array) -> None:
+    places, values = places.reshape(-1), values.reshape(-1)
+    if type(vector) is not np.ndarray:  # it is on a GPU
+        return np.add.at(vector, places, values)
+    for at in range(0, places.size, GIL_CHUNK):
+        np.add.at(vector, places[at : at + GIL_CHUNK], values[at : at + GIL_CHUNK])
+
+
+def _accumulator(x: Array, indices: Sequence[Array]) -> DType:
+    """A dtype in which as many terms as one element may get can be added in sequence."""
+    terms = max((index.size for index in indices if index.dtype.kind != "b"), default=1)
+    is_long = terms > _LONG_SUM and 2 * terms >= max(x.shape, default=1)  # so it is worth the cast
+    if x.dtype.kind in "fc" and (is_long or terms > 16):
+        return np.result_type(x.dtype, np.float64 if is_long else np.float32)
+    return x.dtype
 
 
 def _scatter_rule(x: Spec, values: Spec, *indices: Spec, key: Key) -> tuple[Shape, DType]:

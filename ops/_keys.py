@@ -44,6 +44,23 @@ def view_key(key: Key) -> tuple[Any, ...]:
     return numpy_key(key if ELLIPSIS in key else (*key, ELLIPSIS), ())
 
 
+def joined(shape: Shape, *keys: Key) -> Key:
+    """The one key, with an entry for each axis, for keys in turn that have no arrays or None."""
+    picks: list[Any] = list(map(range, shape))
+    for key in keys:
+        axes = [axis for axis, pick in enumerate(picks) if type(pick) is range]
+        items = list(view_key(key))
+        at = items.index(...)
+        items[at : at + 1] = [slice(None)] * (len(axes) + 1 - len(items))
+        for axis, item in zip(axes, items, strict=True):
+            picks[axis] = picks[axis][item]
+    return tuple([_as_slice(pick) if type(pick) is range else pick for pick in picks])
+
+
+def _as_slice(span: range) -> Entry:
+    return (span.start, None if span.stop < 0 else span.stop, span.step) if span else (0, 0, None)
+
+
 def check_bounds(index: int, axis: int, length: int) -> None:
     if not -length <= index < length:
         raise IndexError(f"index {index} is out of bounds for axis {axis} with size {length}")

@@ -72,7 +72,7 @@ class ArrayMethods:
             return self.astype(self.dtype)
         if _is_fortran(self, order):
             return self.T.copy().T
-        return ops.asarray(self, copy=True)
+        return ops.asarray(self, copy=True)._like(self)
 
     def fill(self: "Tensor", value: "Operand") -> None:
         """Assign `value` to every element."""

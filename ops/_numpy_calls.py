@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from .._nest import replace
+from .._trees import replace
 from ._dispatch import apply
 from ._dtypes import UnsupportedDTypeError
 from ._elementwise import compare
@@ -180,7 +180,14 @@ def _on_values(
     """Wait, and let NumPy compute. It writes to copies of tensors, which are then assigned."""
     targets: list[tuple[Tensor, Any]] = []
 
+    read: list[Tensor] = []
+
+    def value_of(tensor: Tensor) -> Any:
+        read.append(tensor)
+        return tensor.result()
+
     def writable(tensor: Tensor) -> Any:
+        read.append(tensor)
         targets.append((tensor, tensor.result().copy()))
         return targets[-1][1]
 
@@ -191,8 +198,22 @@ def _on_values(
         args = (writable(args[0]), *args[1:])
     if "out" in kwargs:
         kwargs = {**kwargs, "out": replace(kwargs["out"], Tensor, writable)}
-    args, kwargs = replace((args, kwargs), Tensor, Tensor.result)
+    args, kwargs = replace((args, kwargs), Tensor, value_of)
+    how = f"by NumPy's `{getattr(function, '__name__', function)}`, for which there is no op"
+    if writes := writes_to_first or kwargs.get("out") is not None:
+        for tensor in read:
+            tensor._check_conversion(how)
     result = function(*args, **kwargs)
+    for tensor in () if writes or _has_no_gradient(result) else read:
+        tensor._check_conversion(how)
     for tensor, array in targets:
         tensor[...] = array
     return replace(result, np.ndarray, restore) if targets else result
+
+
+def _has_no_gradient(result: Any) -> bool:
+    if isinstance(result, tuple | list):
+        return all(map(_has_no_gradient, result))
+    if isinstance(result, np.ndarray | np.generic):
+        return result.dtype.kind in "biuSU"
+    return result is None or isinstance(result, int | str | np.dtype)

@@ -40,8 +40,8 @@ class GraphOffer:
         body = graph.bind([next(given) if x.source is None else x.spec for x in fed])
         return body, list(body.output.parts[: len(graph.outputs)])
 
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        with Executor("served graph", mode="sync"):
+    def __call__(self, arrays: Sequence[Array], executor: Executor) -> list[Array]:
+        with executor:
             results = self._graph(*map(constant, arrays))
         if isinstance(results, Tensor):
             results = (results,)

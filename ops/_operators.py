@@ -8,11 +8,12 @@ import numpy as np
 
 from .._ambient import strict_errstate
 from .._device import holds_devices
+from .._node import Node
 from .._op import Op, registry
 from .._spec import Spec
 from . import _elementwise as ew
 from ._aliasing import View, locate
-from ._assigning import update
+from ._assigning import adopt_update, update
 from ._device import Unplaced
 from ._dispatch import apply, apply_binary, prepare
 from ._in_place import combine_in_place
@@ -64,6 +65,8 @@ def _reflected(function: Binary) -> Binary:
 
 def _in_place(function: Binary, op: Op | None) -> Binary:
     def assign(self: Tensor, other: Any) -> Tensor:
+        if not self._spec.ndim and self._is_scalar():
+            return _next_scalar(self, function(self, other), op)
         if op is not None:
             other = ew.as_operand(other)
             if combine_in_place(op, self, other):
@@ -78,6 +81,13 @@ def _in_place(function: Binary, op: Op | None) -> Binary:
         return self
 
     return _forward(assign)
+
+
+def _next_scalar(old: Tensor, result: Tensor, op: Op | None) -> Tensor:
+    """A scalar never changes. Yet if `result` fails, its name gets the value of `old` back."""
+    if op is not None and type(result._source) is Node and result._spec is old._spec:
+        adopt_update(old._snapshot(), old, result)
+    return result
 
 
 @holds_devices

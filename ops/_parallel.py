@@ -166,9 +166,9 @@ class ParallelDevice(Device):
                 with executor.scope() as scope:
                     scopes.append(scope)
                     results.append(submit(index))
-            owners = {x: index for index, tensors in enumerate(results) for x in tensors}
-            for tensor in as_completed(owners):
-                index = owners[tensor]
+            owners = {id(x): index for index, tensors in enumerate(results) for x in tensors}
+            for tensor in as_completed(itertools.chain(*results)):
+                index = owners[id(tensor)]
                 wait_for(tensor._current())
                 tensor._current()
         except Exception as error:

@@ -5,6 +5,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -47,9 +48,11 @@ class Protocols:
         return int(_number(self))
 
     def __float__(self: "Tensor") -> float:
+        self._check_conversion("by `float`")
         return float(_number(self))
 
     def __complex__(self: "Tensor") -> complex:
+        self._check_conversion("by `complex`")
         return complex(_number(self))
 
     def __index__(self: "Tensor") -> int:
@@ -99,6 +102,7 @@ class Protocols:
     def __array__(
         self: "Tensor", dtype: DTypeLike | None = None, copy: bool | None = None
     ) -> Array:
+        self._check_conversion("to a NumPy array")
         return np.array(self.result(), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
@@ -131,20 +135,25 @@ class Protocols:
         """Export a copy; or with `copy=False`, the tensor's own memory, marked read-only.
 
         The mark alone is no protection, since PyTorch for one ignores it. DLPack before 1.0 has no
-        such mark, so a consumer of that always gets a copy. A GPU's memory is shared unless `copy`.
+        such mark, and nor does a GPU's memory get one.
         """
+        self._check_conversion("by DLPack")
         own = self.device.dlpack_device
         if own is not None and (dl_device is None or tuple(dl_device) == own):
             if self._is_traced():
                 self.result()  # which raises
             buffer = wait_for(self._current()).buffer
-            return self.device.to_dlpack(buffer, copy=copy, stream=stream, max_version=max_version)
+            options = {"stream": stream, "max_version": max_version}
+            return self.device.to_dlpack(buffer, copy=copy is not False, **options)
         if dl_device is not None and tuple(dl_device) != _DLPACK_CPU:
             raise BufferError(f"a tensor cannot be exported to DLPack device {dl_device}")
         if own is not None and copy is False:
             raise BufferError(f"a tensor on {self.device} cannot reach the host without a copy")
-        shared = copy is False and max_version is not None and max_version[0] >= 1
-        return self.result().__dlpack__(stream=stream, max_version=max_version, copy=not shared)
+        array = self.result()
+        if copy is False and (max_version is None or max_version[0] < 1):
+            with suppress(ValueError):  # if the memory is not writable, NumPy raises BufferError
+                array.flags.writeable = True
+        return array.__dlpack__(stream=stream, max_version=max_version, copy=copy is not False)
 
     def __dlpack_device__(self: "Tensor", /) -> tuple[int, int]:
         return self.device.dlpack_device or _DLPACK_CPU

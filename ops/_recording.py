@@ -10,7 +10,7 @@ import numpy as np
 
 from .._ambient import enter, leave, numpy_errstate, strict_errstate
 from .._call import PART, Call, bind
-from .._frames import user_line
+from .._frames import user_frame, user_line
 from .._op import Attrs, Op
 from .._spec import Array, Spec, spec_like
 from .._status import Origin
@@ -20,7 +20,8 @@ from ._device import scopes
 from ._dispatch import apply, prepare
 from ._examples import Example, Sampler
 from ._graph import Effect, Graph, Input
-from ._symbols import Scope, Symbol, current_tracer
+from ._guards import note_applies_ops, same_array
+from ._symbols import Scope, Symbol, current_tracer, open_traces
 from ._tensor import Tensor
 from ._variable import Variable
 from .random import KEY_SPEC, Generator
@@ -47,6 +48,22 @@ def CUSTOM_RESULT(value: Tensor, *operands: Tensor) -> Tensor:
     return value
 
 
+class Read:
+    """The value of a tensor from outside, as a function read it while it was traced."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._value = tensor, tensor._current()
+        is_borrowed = type(self._value) is np.ndarray and not self._value.flags.writeable
+        self._copy = self._value.copy("K") if is_borrowed else None
+        self.conversion: str | None = None  # how, if that was implicit
+
+    def still_holds(self) -> bool:
+        if self.conversion is not None:
+            self._tensor._check_conversion(self.conversion)
+        is_same = self._tensor._current() is self._value
+        return is_same and (self._copy is None or same_array(self._value, self._copy))
+
+
 class GraphTracer:
     """The interceptor at the bottom of the stack while a function, branch or loop is traced."""
 
@@ -57,9 +74,10 @@ class GraphTracer:
         self._inputs: list[Input] = []
         self._steps: list[Step] = []
         self._effects: list[Effect] = []
-        self._arguments: set[Tensor] = set()
-        self._captured: dict[int, Symbol] = {}  # by the id of a tensor that an input holds
-        self._made_here: set[object] = set()
+        self.reads: dict[int, Read] = {} if self.outer is None else self.outer.reads
+        self._arguments: dict[int, Tensor] = {}  # this and the next two go by ids
+        self._captured: dict[int, Symbol] = {}  # of tensors that inputs hold
+        self._made_here: dict[int, object] = {}
         self._versions: dict[Variable, tuple[Symbol, Symbol]] = {}  # the first and the latest
         self._scalars: dict[tuple[Spec, bytes], int] = {}
         self._errstate = numpy_errstate.get(None)
@@ -68,14 +86,16 @@ class GraphTracer:
     def recording(self) -> Iterator[None]:
         enter(interceptors=(self, *scopes()))  # so its copies become steps
         try:
+            open_traces.add(self.scope)
             yield
         finally:
+            open_traces.discard(self.scope)
             leave()
             self.scope.is_open = False
 
     def argument(self, spec: Spec, name: str = "", free: tuple[int, ...] = ()) -> Tensor:
-        tensor = Tensor(self._add(Input(spec, None, name, free)), spec)
-        self._arguments.add(tensor)
+        tensor = Tensor(self._add(Input(spec, None, name, free)), spec)._as_array()
+        self._arguments[id(tensor)] = tensor
         return tensor
 
     def variable_argument(self, like: Variable, name: str = "") -> Variable:
@@ -102,7 +122,10 @@ class GraphTracer:
             self._scalar(source) if symbol is None else symbol.slot
             for symbol, source in zip(symbols, sources, strict=True)
         ]
-        result = self._record(call, tuple(slots), origin := user_line())
+        frame = user_frame()
+        origin = Origin(frame.f_code.co_filename, frame.f_lineno)
+        note_applies_ops(frame.f_globals.get("__name__"))
+        result = self._record(call, tuple(slots), origin)
         if not call.output.parts:
             return result
         parts = (bind(PART, (call.output,), (("index", i),)) for i in range(len(call.output.parts)))
@@ -139,18 +162,29 @@ class GraphTracer:
 
     def note_made(self, made: object) -> None:
         """Hear of a constant or a generator that the function itself has made."""
-        self._made_here.add(made)
+        self._made_here[id(made)] = made
 
     def has_made(self, made: object) -> bool:
-        return made in self._made_here or (self.outer is not None and self.outer.has_made(made))
+        return id(made) in self._made_here or (self.outer is not None and self.outer.has_made(made))
+
+    def note_read(self, tensor: Tensor) -> None:
+        """Hear that Python has the value of `tensor`, which the trace then depends on."""
+        if not self.has_made(tensor) and id(tensor) not in self.reads:
+            self.reads[id(tensor)] = Read(tensor)
+
+    def convert(self, value: Tensor, how: str) -> bool:
+        value.result()
+        if id(value) in self.reads:
+            self.reads[id(value)].conversion = how
+        return True
 
     def before_assignment(self, tensor: Tensor) -> None:
         """Refuse to write to a tensor that the caller can see."""
         source = tensor._source
         if type(source) is Symbol and source.scope is self.scope:
-            if tensor not in self._arguments:
+            if id(tensor) not in self._arguments:
                 return
-        elif tensor in self._made_here:
+        elif id(tensor) in self._made_here:
             if symbol := self._captured.pop(id(tensor), None):  # so far it had the old value
                 self._replace(symbol.slot, Tensor(source, tensor._spec))
             tensor._source = self._add(Input(tensor._spec, Tensor(source, tensor._spec)))

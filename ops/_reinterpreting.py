@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from .._op import Op
 from .._spec import Array, DType, Shape, Spec, spec_of
 from ._aliasing import take_view
-from ._conversion import PACK, asarray
+from ._conversion import PACK, viewable
 from ._declare import CHEAP, composite, opaque, view
 from ._dispatch import apply
 from ._dtypes import as_dtype
@@ -99,7 +99,7 @@ VIEW_COPY = opaque(
 
 
 def view_as(x: Tensor, dtype: DTypeLike | None) -> Tensor:
-    x = asarray(x)
+    x = viewable(x)
     dtype = x.dtype if dtype is None else as_dtype(dtype)
     if dtype == x.dtype:
         return take_view(SLICE, x, key=(ELLIPSIS,))

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -10,12 +9,13 @@ from typing import Any, ParamSpec, TypeVar
 import attrs
 import numpy as np
 
+from .._locks import RLock
 from .._spec import Spec, spec_of
-from ._function import Function, Trace
+from .._trees import map_leaves, walk
+from ._function import Function, Invocation, Trace
 from ._graph import Graph, Input
 from ._graph_calling import as_argument
 from ._relaxing import RelaxedTracer
-from ._signatures import map_nest, walk
 from ._tensor import Tensor
 from ._tensor_spec import TensorSpec
 from ._variable import Variable
@@ -43,6 +43,7 @@ class RelaxedFunction(Function[P, R]):
     ) -> None:
         super().__init__(python_function)
         self._signature, self._relax_shapes = signature, relax_shapes
+        self._options = {"input_signature": signature, "relax_shapes": relax_shapes}
         # A trace lasts while it is cached for one of the sizes that it serves.
         self._general: weakref.WeakKeyDictionary[Trace, list[Any]] = weakref.WeakKeyDictionary()
         if signature is None:
@@ -73,7 +74,7 @@ class RelaxedFunction(Function[P, R]):
                 return Tensor(source, attrs.evolve(spec) if leaf.free else spec)
 
             try:
-                return self._find(bound, *map_nest(stand_in, (args, kwargs)))[0].graph
+                return self._find(bound, *map_leaves(stand_in, (args, kwargs)))[0].graph
             except (ValueError, IndexError) as error:
                 if not free:
                     raise
@@ -86,7 +87,7 @@ class RelaxedFunction(Function[P, R]):
 
     def _find(
         self, bound: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Trace, list[Tensor]]:
+    ) -> tuple[Trace, list[Tensor], list[Any]]:
         if (signature := self._signature) is not None:
             if len(args) < len(signature):
                 given = self._parameters.bind(*bound, *args, **kwargs)
@@ -105,10 +106,14 @@ class RelaxedFunction(Function[P, R]):
         if type(spec) is TensorSpec:
             return as_argument(value, spec, self._name, name)
         leaves = dict(walk(value))
+        paths = [".".join(map(str, path)) for path in leaves]
         if list(leaves) != [path for path, _ in walk(spec)]:
-            raise TypeError(f"{self._name} takes {spec} as {name}, not a nest of {list(leaves)}")
-        admitted = (self._admit(x, leaves[path], f"{name}.{path}") for path, x in walk(spec))
-        return map_nest(lambda _: next(admitted), value)
+            raise TypeError(f"{self._name} takes {spec} as {name}, not a nest of {paths}")
+        admitted = (
+            self._admit(x, leaves[path], f"{name}.{text}")
+            for (path, x), text in zip(walk(spec), paths, strict=True)
+        )
+        return map_leaves(lambda _: next(admitted), value)
 
     def _free_axes(
         self, args: tuple[Any, ...], tensors: Sequence[Tensor]
@@ -128,30 +133,30 @@ class RelaxedFunction(Function[P, R]):
                     free[at] = tuple(range(tensor.ndim))
         return free
 
-    def _record(
-        self,
-        key: tuple[Any, ...],
-        bound: tuple[Any, ...],
-        given: tuple[tuple[Any, ...], dict[str, Any]],
-        tensors: Sequence[Tensor],
-        captured: Sequence[Tensor],
-    ) -> Trace:
-        free = self._free_axes(given[0], tensors)
+    def _record(self, call: Invocation) -> tuple[Trace, str | None]:
+        free = self._free_axes(call.args, call.tensors)
         if not any(free.values()):
-            return super()._record(key, bound, given, tensors, captured)
-        plain = [at for at, tensor in enumerate(tensors) if type(tensor) is Tensor]
+            return super()._record(call)
+        plain = [at for at, tensor in enumerate(call.tensors) if type(tensor) is Tensor]
         axes = [free.get(at, ()) for at in plain]
-        general = _loosened(key, iter(axes))
-        arguments = [tensor for tensor in tensors if tensor not in set(captured)]
+        general = _loosened(call.key, iter(axes))
+        arguments = [x for x in call.tensors if not any(x is each for each in call.captured)]
         # One turn for all sizes, so that threads with other sizes share a trace.
-        with self._turns.setdefault((os.getpid(),), threading.RLock()):
-            for trace, old in list(self._general.items()):
-                if old == general and _serves(trace.graph, arguments):
-                    return trace
-            tracer = RelaxedTracer(self._name)
-            trace = self._run(tracer, bound, given, tensors, captured, axes)
-            self._general[trace] = general
-        return trace
+        with self._turns.setdefault((os.getpid(),), RLock()):
+            serving = (
+                trace
+                for trace, old in list(self._general.items())
+                if old == general
+                and trace.holds_for(call.roots)
+                and _serves(trace.graph, arguments)
+            )
+            if (trace := next(serving, None)) is not None:
+                self._note_reuse(trace, call.key)
+                return trace, None
+            trace, obstacle = self._run(RelaxedTracer(self._name), call, axes)
+            if obstacle is None:
+                self._general[trace] = general
+        return trace, obstacle
 
 
 def _loosened(key: tuple[Any, ...], axes: Iterator[tuple[int, ...]]) -> list[Any]:

@@ -43,8 +43,8 @@ class RelaxedTracer(GraphTracer):
         super().__init__(name)
         self.depth: int = getattr(self.outer, "depth", 0) + 1
         self._assumed: set[Formula] = set()
-        # For the bases on both sides of a `reshape`, shapes that decided between view and copy.
-        self.reshaped: dict[Tensor, list[tuple[Any, ...]]] = {}
+        # By the ids of the bases on both sides of a `reshape`: shapes that chose view or copy.
+        self.reshaped: dict[int, list[tuple[Any, ...]]] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -103,7 +103,7 @@ class RelaxedTracer(GraphTracer):
     def before_assignment(self, tensor: Tensor) -> None:
         """A write tells a view from a copy, so the same axes must have length 1 as now."""
         super().before_assignment(tensor)
-        for shape in self.reshaped.pop(tensor, ()):
+        for shape in self.reshaped.pop(id(tensor), ()):
             for length in shape:
                 operator.eq(length, 1)  # which leaves a guard
 

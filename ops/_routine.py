@@ -5,24 +5,36 @@ Clients run this. LOCK makes the writes of a call that runs on its caller one st
 
 import bisect
 import math
+import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
+from itertools import repeat
 from typing import Any
 
 import attrs
 from numpy import ndarray
 
-from .. import _probes
-from .._ambient import Ambient, ambient, defaults, enter, leave, quiet, strict_errstate
-from .._call import PART, Call
+from .._ambient import (
+    Ambient,
+    ambient,
+    defaults,
+    enter,
+    is_observed,
+    leave,
+    open_recorders,
+    strict_errstate,
+)
+from .._call import PART
+from .._inline import run_inline
 from .._node import LOCK, resolve
 from .._op import Attrs, Kind, Op
 from .._parts import Access, Parts
 from .._program import Body
-from .._signals import is_interrupt
+from .._queue import deferred
 from .._spec import Spec
 from .._submitting import submit
+from ._aliasing import expire_views
 from ._conversion import asarray
 from ._device import Unplaced
 from ._dispatch import apply, apply_several, constant, new_node, prepare
@@ -66,6 +78,10 @@ def has_user_code(body: Body) -> bool:
     return any(call.has_user_code for call, _ in body.program.instructions)
 
 
+_SOURCE, _ARRAYS, _TENSORS = repeat("_source"), frozenset({ndarray}), frozenset({Tensor})
+_source_of, _spec_of = operator.attrgetter("_source"), operator.attrgetter("_spec")
+
+
 class Routine:
     """A graph, ready to be called. `strict` prepares it for calls in which any op may fail."""
 
@@ -84,6 +100,8 @@ class Routine:
         cost = sum(call.cost for call, _ in body.program.instructions)
         self._is_light = cost < _LIGHT_STEP_NS * len(graph.steps) and not self.op.user_code
         self._accesses = _accesses(graph, effects)
+        last = {x.position: x.writes[-1][1] for x in self._accesses if x.writes}
+        self._written, self._last_values = _picker(last), _picker(last.values())
 
     @cached_property
     def _strictly(self) -> "Routine":
@@ -91,57 +109,65 @@ class Routine:
 
     def __call__(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         """The outputs, given a tensor or a variable for each argument. No variable comes twice."""
-        current, errstate = _ambient_now(), strict_errstate()
-        if errstate is not None and self._writes and not self._strict:
+        current = _ambient_now()
+        if self._writes and not self._strict and strict_errstate() is not None:
             return self._strictly(arguments)
         operands = self._sources.copy()
         for at, argument in zip(self._places, arguments):  # noqa: B905
             operands[at] = argument
         for at in self._draws:
             operands[at] = _next_key(operands[at])
-        if current.interceptors:
+        if current.interceptors or open_recorders:
             with Unplaced():  # the graph has the copies that a scope made while it was traced
                 current = _ambient_now()
-                if current.interceptors:
+                if is_observed(current):
                     return self._intercepted(current, operands)
-        return self._launch(current, operands, errstate is None)[0]
+        return self._launch(current, operands, self._count)[0]
 
     def _launch(
-        self, current: Ambient, operands: list[Any], lenient: bool
+        self, current: Ambient, operands: list[Any], count: int | None
     ) -> tuple[list[Tensor], Sequence[Any]]:
-        """The results, and the sources that they are computed from."""
-        variables, versions, key, sources, ready = [], [], [], [], True
-        for operand, access in zip(operands, self._accesses):  # noqa: B905
-            source = operand._source
-            if type(operand) is not Tensor:
-                variables.append((operand, access))
-                versions.append(source)
-                if type(source) is not ndarray:
-                    source = resolve(source, math.inf)
-            elif type(source) is not ndarray:
-                source = operand._current()
-            ready = ready and type(source) is ndarray
-            key.append(operand._spec)
-            sources.append(source)
-        call = self.op.calls.get(tuple(key))
+        """The first `count` results, and the sources that they are computed from."""
+        sources = versions = list(map(_source_of, operands))
+        if not (ready := _ARRAYS.issuperset(map(type, sources))):
+            sources = list(map(_latest, operands, versions))
+            ready = _ARRAYS.issuperset(map(type, sources))
+            versions = list(map(_version, operands, versions, sources))
+        call = self.op.calls.get(key := tuple(map(_spec_of, operands)))
         if call is None:
             call = prepare(self.op, [Tensor(None, spec) for spec in key], {})[0]
-        queue, specs = current.queue or defaults.queue, call.output.parts
-        if not current.interceptors:  # only a tape needs what is written
-            specs = specs[: self._count]
-        if ready and lenient and call.inline and queue.idle:
-            start = _probes.logs and _probes.clock()
-            values = _run_now(call, sources, variables, versions)
-            if values is not None:
-                queue.inline += 1
-                if start:
-                    _probes.ran_on_caller(call, queue, start)
-                return list(map(Tensor, values, specs)), sources
+        queue, specs = current.queue or defaults.queue, call.output.parts[:count]
+        values = run_inline(queue, call, call.quick, sources) if ready and call.inline else None
+        is_pure = not self._writes and _TENSORS.issuperset(map(type, operands))
+        if values is not None and (is_pure or self._write_now(values, operands, versions)):
+            return list(map(Tensor, values, specs)), sources
+        pairs = zip(operands, self._accesses)  # noqa: B905
+        variables = () if is_pure else [pair for pair in pairs if type(pair[0]) is not Tensor]
         node = new_node(current, call, sources)
         parts = Parts(node, len(specs), variables)
-        submit(node)
+        try:
+            submit(node)
+        finally:
+            for variable, access in variables:
+                if access.writes:
+                    expire_views(variable)
         queued, parts.versions = parts.versions, ()  # a hold would prevent overwriting
         return list(map(Tensor, parts.results, specs)), queued or sources
+
+    def _write_now(self, values: Sequence[Any], operands: list[Any], versions: list[Any]) -> bool:
+        """Make the writes of a call that ran on its caller, unless another write has come first."""
+        written = self._written(operands)
+        stores = map(setattr, written, _SOURCE, self._last_values(values))
+        if written and LOCK._is_owned():  # a handler's write must be queued, to be noticed
+            return False
+        with LOCK:
+            if any(map(operator.is_not, map(_source_of, operands), versions)) or deferred:
+                return False
+            any(stores)  # in one step
+        for variable in written:
+            if variable._aliases is not None:
+                expire_views(variable)
+        return True
 
     def _intercepted(self, current: Ambient, operands: list[Any]) -> Sequence[Tensor]:
         if current_tracer() is not None:
@@ -149,12 +175,10 @@ class Routine:
         if not (self._writes or self._is_light):
             return apply_several(self.op, *operands)[: self._count] if self._count else ()
         # Only the launch can tell which versions the writes build on, so tapes hear afterwards.
-        results, sources = self._launch(current, operands, strict_errstate() is None)
+        results, sources = self._launch(current, operands, None)
         for at, operand in enumerate(operands):
             if type(operand) is not Tensor:
-                operands[at] = Tensor(sources[at], operand._spec)
-                for interceptor in current.interceptors:
-                    interceptor.read_variable(operand, operands[at])
+                operands[at] = operand._announce(Tensor(sources[at], operand._spec))
         enter(interceptors=(_Launched(self._pure, tuple(results)), *current.interceptors))
         try:
             return apply_several(CALL, *operands, graph=self._pure)[: self._count]
@@ -178,25 +202,18 @@ class Routine:
         return [values[slot]._snapshot() for slot in graph.outputs]
 
 
-def _run_now(
-    call: Call, sources: list[Any], variables: list[tuple[Variable, Access]], versions: list[Any]
-) -> Any:
-    """Compute and write on the caller. None if it fails, or if another write came first."""
-    try:
-        values = quiet().run(call.quick, *sources)
-    except Exception as error:
-        if is_interrupt(error):
-            raise
-        return None  # it fails again as a node, and then takes the way of every late error
-    if variables:
-        with LOCK:
-            for (variable, _), version in zip(variables, versions):  # noqa: B905
-                if variable._source is not version:
-                    return None
-            for variable, access in variables:
-                if access.writes:
-                    variable._source = values[access.writes[-1][1]]
-    return values
+def _picker(places: Collection[int]) -> Callable[[Any], Sequence[Any]]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(first := min(places, default=0), first + len(places)))
+
+
+def _version(operand: Tensor, version: Any, source: Any) -> Any:
+    return source if type(operand) is Tensor else version
+
+
+def _latest(operand: Tensor, version: Any) -> Any:
+    return operand._current() if type(operand) is Tensor else resolve(version, math.inf)
 
 
 @attrs.frozen(eq=False)
@@ -211,6 +228,9 @@ class _Launched:
 
     def read_variable(self, variable: Variable, value: Tensor) -> None:
         pass
+
+    def convert(self, value: Tensor, how: str) -> bool:
+        return False
 
 
 def _lasting(effects: Sequence[Effect], body: Body) -> tuple[Effect, ...]:

@@ -12,7 +12,7 @@ from .._op import Op
 from .._spec import UNKNOWN, Array, DType, Shape, Spec
 from ._axes import Ints, one_axis, reduced_shape, sorted_axes
 from ._conversion import asarray
-from ._declare import CHEAP, opaque
+from ._declare import CHEAP, GIL_CHUNK, opaque
 from ._device import beside
 from ._dispatch import PYTHON_SCALARS, Operand, apply, apply_several
 from ._examples import Example, Sampler
@@ -211,10 +211,27 @@ def _isin_example(draw: Sampler) -> Example:
     return [x1, x2], {"invert": draw.choice([False, True])}
 
 
+def _isin_shortcut(x1: Spec, x2: Spec, *, invert: bool) -> Any:
+    """NumPy's `isin` keeps the GIL while it hashes large operands, unless a table will do."""
+
+    def by_search(x1: Array, x2: Array) -> Any:
+        if x2.dtype.kind in "iu" and int(x2.max()) - int(x2.min()) <= 6 * (x1.size + x2.size):
+            return np.isin(x1, x2, invert=invert, kind="table")
+        known = np.sort(x2, None)
+        return (known.take(known.searchsorted(x1), mode="clip") == x1) != invert
+
+    common = np.result_type(x1.dtype, x2.dtype)
+    hashes = common.kind == "c" or (
+        common.kind in "iu" and "b" not in x1.dtype.kind + x2.dtype.kind
+    )
+    return by_search if hashes and x2.size > 64 and x1.size + x2.size > GIL_CHUNK else None
+
+
 ISIN = opaque(
     "isin",
     np.isin,
     lambda x1, x2, *, invert: (x1.shape, np.dtype(bool)),
+    shortcut=_isin_shortcut,
     cost=lambda x1, x2, *, invert: 50.0 * (x1.size + x2.size),
     example=_isin_example,
 )
@@ -226,8 +243,10 @@ def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
 
 
 def _unique(x: Array, *, indices: bool, inverse: bool, counts: bool) -> Any:
-    found = np.unique(x, indices, inverse, counts, equal_nan=False)  # type: ignore[call-overload]
-    return found if indices or inverse or counts else (found,)
+    # For the values alone NumPy would use a hash table, which is slower and keeps the GIL.
+    only_values = not (indices or inverse or counts)
+    found = np.unique(x, indices, inverse, counts or only_values, equal_nan=False)  # type: ignore[call-overload]
+    return found[:1] if only_values else found
 
 
 def _unique_rule(x: Spec, *, indices: bool, inverse: bool, counts: bool) -> list[Any]:

@@ -17,7 +17,7 @@ from .._op import Kind
 from .._spec import Array, Shape, Spec
 from ._aliasing import View, take_view
 from ._axes import Ints, int_tuple, one_axis, sorted_axes
-from ._conversion import PACK, asarray
+from ._conversion import PACK, viewable
 from ._declare import view
 from ._dispatch import Operand, apply
 from ._examples import Example, Sampler
@@ -97,7 +97,7 @@ def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
     The result is a view where the layout allows. `copy=True` always copies, and `copy=False` raises
     `ValueError` rather than copy.
     """
-    x, shape = asarray(x), int_tuple(shape)
+    x, shape = viewable(x), int_tuple(shape)
     if not (x._spec.known or copy or _surely_has_view(x)):
         x._known_spec()  # whether there is a view depends on the lengths
     if relaxed_traces and copy is not False:
@@ -120,7 +120,7 @@ def _reshape_relaxed(x: Tensor, shape: Shape, copy: bool | None) -> Tensor:
     if not copy and x._spec.example and tracer in relaxed_traces and (copies or 1 in spec.shape):
         for each in (x, result):
             base = each._aliases.base if type(each._aliases) is View else each
-            tracer.reshaped.setdefault(base, []).append(x._spec.shape)
+            tracer.reshaped.setdefault(id(base), []).append(x._spec.shape)
     return result
 
 
@@ -150,7 +150,7 @@ def _has_view(x: Spec, shape: Shape) -> bool:
 
 def permute_dims(x: Operand, /, axes: Sequence[SupportsIndex]) -> Tensor:
     """A view whose axis `i` is axis `axes[i]` of `x`."""
-    x = asarray(x)
+    x = viewable(x)
     return take_view(PERMUTE_DIMS, x, axes=_permutation(int_tuple(axes), x.ndim))
 
 
@@ -162,13 +162,13 @@ def _permutation(axes: Shape, ndim: int) -> Shape:
 
 
 def reversed_axes(x: Tensor) -> Tensor:
-    x = asarray(x)
+    x = viewable(x)
     return take_view(PERMUTE_DIMS, x, axes=_REVERSALS[x._spec.ndim])
 
 
 def matrix_transpose(x: Operand, /) -> Tensor:
     """A view with the last two axes swapped."""
-    x = asarray(x)
+    x = viewable(x)
     ndim = x.ndim
     if ndim < 2:
         raise ValueError(f"matrix_transpose needs at least two axes, not {ndim}")
@@ -177,7 +177,7 @@ def matrix_transpose(x: Operand, /) -> Tensor:
 
 def moveaxis(x: Operand, source: Ints, destination: Ints, /) -> Tensor:
     """A view with the axes `source` at `destination`, and the others in their order."""
-    x = asarray(x)
+    x = viewable(x)
     axes = _moved(int_tuple(source), int_tuple(destination), x.ndim)
     return take_view(PERMUTE_DIMS, x, axes=axes)
 
@@ -199,14 +199,14 @@ def _at_axes(axes: Shape, entry: Entry) -> Key:
 
 def expand_dims(x: Operand, /, axis: Ints = 0) -> Tensor:
     """A view with new axes of length 1, at the positions `axis` of the result."""
-    x, axes = asarray(x), int_tuple(axis)
+    x, axes = viewable(x), int_tuple(axis)
     axes = sorted_axes("expand_dims", axes, x.ndim + len(axes))
     return take_view(SLICE, x, key=_at_axes(axes, None))
 
 
 def squeeze(x: Operand, /, axis: Ints | None = None) -> Tensor:
     """A view without the given axes, which must have length 1; by default, without all such."""
-    x = asarray(x)
+    x = viewable(x)
     shape = x.shape
     if axis is None:
         axis = [index for index, length in enumerate(shape) if length == 1]
@@ -219,20 +219,22 @@ def squeeze(x: Operand, /, axis: Ints | None = None) -> Tensor:
 
 def flip(x: Operand, /, *, axis: Ints | None = None) -> Tensor:
     """A view with the elements in reverse order along `axis`; by default, along every axis."""
-    x = asarray(x)
+    x = viewable(x)
     return take_view(SLICE, x, key=_at_axes(sorted_axes("flip", axis, x.ndim), REVERSED))
 
 
 def unstack(x: Operand, /, *, axis: SupportsIndex = 0) -> tuple[Tensor, ...]:
-    """A view for each position along `axis`."""
-    x = asarray(x)
+    """A view for each position along `axis`; of a vector, its elements."""
+    x = viewable(x)
     axis = one_axis("unstack", axis, x.ndim)
+    if x.ndim == 1:
+        return tuple(x)
     return tuple([take_view(SLICE, x, key=along(axis, index)) for index in range(x.shape[axis])])
 
 
 def broadcast_to(x: Operand, /, shape: Ints) -> Tensor:
     """A read-only view of `x`, repeated to fill `shape`."""
-    return take_view(BROADCAST_TO, asarray(x), read_only=True, shape=int_tuple(shape))
+    return take_view(BROADCAST_TO, viewable(x), read_only=True, shape=int_tuple(shape))
 
 
 def broadcast_shapes(*shapes: Ints) -> Shape:
@@ -242,6 +244,6 @@ def broadcast_shapes(*shapes: Ints) -> Shape:
 
 def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
     """The arrays with one common shape. Those that had another become read-only views."""
-    tensors = [asarray(array) for array in arrays]
+    tensors = [viewable(array) for array in arrays]
     shape = np.broadcast_shapes(*[x.shape for x in tensors])
     return tuple([x if x.shape == shape else broadcast_to(x, shape) for x in tensors])

@@ -1,13 +1,13 @@
-"""Taking a traced function's arguments and results apart, and putting them together again."""
+"""The signature of a traced call: all about its arguments that a trace depends on."""
 
-import copy
-import dataclasses
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from .._frames import is_library
+from .._trees import children, compares_by_value
 from ._conversion import asarray
 from ._tensor import Tensor
 from ._variable import Variable
@@ -34,26 +34,28 @@ def identity(item: object) -> object:
     try:
         return Identity(item)
     except TypeError:  # it has no weak references
-        return item
+        return item if item.__hash__ is not None else id(item)
 
 
-def _compares_by_value(kind: Any) -> bool:
-    return kind.__eq__ is not object.__eq__
+def fingerprint(item: Any) -> Any:
+    """Equal for two hashable values only if no code can tell them apart, as it can 1 and 1.0."""
+    kind = type(item)
+    if kind in _PLAIN or isinstance(item, np.dtype):
+        return kind, item
+    if isinstance(item, float | complex | np.generic):
+        value = np.asarray(item)
+        return kind, value.dtype, value.tobytes()  # 0.0 == -0.0, and NaN equals nothing
+    if isinstance(item, tuple | frozenset):
+        return kind, tuple(map(fingerprint, item))
+    if isinstance(item, Tensor) or not compares_by_value(kind):
+        return kind, identity(item)
+    # The attributes of a user's class are guarded. Those of `Decimal` and its like are hidden.
+    is_opaque = not callable(item) and is_library(kind.__module__)
+    return kind, item, is_opaque and repr(item)
 
 
-def _children(item: Any) -> dict[Any, Any] | None:
-    """What a container holds, by index, key or field; None for anything else."""
-    if isinstance(item, list | tuple):
-        return dict(enumerate(item))
-    if isinstance(item, dict):
-        return item
-    if dataclasses.is_dataclass(type(item)) and _compares_by_value(type(item)):
-        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
-    return None
-
-
-def describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
-    """Add to `key` all that a trace depends on, and to `tensors` what it takes as arguments."""
+def describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor], roots: list[Any]) -> None:
+    """Add to the signature `key`, the `tensors` that a trace takes, and its guard's `roots`."""
     for item in items:
         kind = type(item)
         if kind is Tensor:
@@ -65,56 +67,39 @@ def describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> Non
             tensors.append(item)
         elif kind in _PLAIN:
             key += kind, item
+        elif kind is float:
+            key += kind, item.hex()
         elif kind is tuple or kind is list:
             key += kind, len(item)
-            describe(item, key, tensors)
+            describe(item, key, tensors, roots)
         elif isinstance(item, Variable):
             place = next((at for at, each in enumerate(tensors) if each is item), None)
             key += Variable, item._spec, item.trainable, place
             if place is None:
                 tensors.append(item)
         elif isinstance(item, np.ndarray):
-            describe([asarray(item)], key, tensors)
-        elif kind is float or kind is complex:
-            key += kind, np.array(item).tobytes()  # 0.0 == -0.0, and NaN equals nothing
-        elif isinstance(item, np.generic):
-            key += item.dtype, item.tobytes()
-        elif (children := _children(item)) is not None:
-            key += kind, len(children)
-            describe([*children, *children.values()], key, tensors)
-        elif kind.__hash__ is None:
+            describe([asarray(item)], key, tensors, roots)
+        elif (held := children(item)) is not None:
+            key += kind, len(held), *[x if type(x) is str else fingerprint(x) for x in held]
+            if kind is not dict:
+                roots.append(item)
+            describe(held.values(), key, tensors, roots)
+        elif kind.__hash__ is None and not _is_extra(item, roots):
             raise TypeError(
                 f"a traced function cannot take a {kind.__name__}: an argument must be a tensor, "
                 "an array, a list, tuple, dict or dataclass of arguments, or hashable"
             )
         else:
-            key += kind, item if _compares_by_value(kind) else identity(item)
+            is_by_value = kind.__hash__ is not None and compares_by_value(kind)
+            key += kind, fingerprint(item) if is_by_value else identity(item)
+            roots.append(item)
 
 
-def map_nest(change: Callable[[Any], Any], item: Any) -> Any:
-    """`item` in new containers, with `change` applied to all else in it."""
-    children = _children(item)
-    if children is None:
-        return change(item)
-    return _refill(item, {name: map_nest(change, child) for name, child in children.items()})
-
-
-def _refill(container: Any, children: dict[Any, Any]) -> Any:
-    if isinstance(container, list | tuple):
-        return getattr(container, "_make", type(container))(children.values())
-    refilled = copy.copy(container)
-    if isinstance(container, dict):
-        refilled.update(children)
-    else:
-        for name, child in children.items():
-            object.__setattr__(refilled, name, child)
-    return refilled
-
-
-def walk(item: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """All in `item` that is not a container, in order, with the way to it."""
-    children = _children(item)
-    if children is None:
-        yield path, item
-    for name, child in (children or {}).items():
-        yield from walk(child, f"{path}.{name}" if path else str(name))
+def _is_extra(item: Any, roots: list[Any]) -> bool:
+    """Whether it is a dataclass's attribute but no field, and so was not passed on purpose."""
+    return any(
+        value is item and name not in root.__dataclass_fields__
+        for root in roots
+        if hasattr(root, "__dataclass_fields__")
+        for name, value in getattr(root, "__dict__", {}).items()
+    )

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 _ambient_now = ambient.get
 
+open_traces: set["Scope"] = set()
+"""On any thread. While there is none, a read need not ask whether it is being traced."""
+
 
 @attrs.define(eq=False)
 class Scope:

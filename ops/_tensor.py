@@ -1,42 +1,59 @@
 """`Tensor`: a handle to an array."""
 
+import enum
+import math
+import sys
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from .. import _failures
+from .._ambient import ambient, open_recorders
 from .._device import CPU, Device, DeviceLike, find_device
 from .._handle import Handle, fetch, wait_for
-from .._node import LOCK, Node
+from .._node import LOCK, Node, Overwriting, resolve
 from .._residents import Resident
 from .._spec import Array, DType, Shape, Spec, placed, spec_like
 from ._methods import ArrayMethods
 from ._protocols import Protocols
-from ._symbols import Symbol, current_tracer
+from ._symbols import Symbol, current_tracer, open_traces
 
 if TYPE_CHECKING:
     from ._aliasing import Aliases
     from ._dispatch import Operand
 
+_new, _ambient_now = object.__new__, ambient.get
+
 
 class History(dict[Any, Any]):
     """What each tape or accumulator has noted about one value, under its interceptor."""
 
-    __slots__ = ("__weakref__", "previous", "written_at")
+    __slots__ = ("__weakref__", "previous", "unaware", "written_at")
 
+    unaware: set[Any]  # set for those that follow it only since a variable was read elsewhere
     # Both are set if a queued write made the value, since that may be undone.
     previous: "History | None"
     written_at: int
 
 
+class Role(enum.Enum):
+    """What a 0-d tensor stands for. One with none is a computed scalar, such as a sum."""
+
+    ARRAY = enum.auto()  # a 0-d array, which `+=` changes in place
+    ELEMENT = enum.auto()  # a scalar that was taken from an array
+    KEY = enum.auto()  # a scalar that has been hashed by value
+    HANDLE = enum.auto()  # a scalar that has been in a set of handles
+
+
 class Tensor(ArrayMethods, Protocols, Handle[Array]):
     """An array that may not have been computed yet. Its shape and dtype are known at once."""
 
-    __slots__ = ("_aliases", "_history", "_spec")
+    __slots__ = ("_aliases", "_history", "_role", "_spec")
 
     _spec: Spec
     _aliases: "Aliases | None"  # its base if it is a view, or else its views
     _history: History | None  # belongs to the value, and goes wherever that does
+    _role: Role | None  # usually not set, which spares every op a store
 
     def __init__(self, source: Any, spec: Spec) -> None:
         """Not for users, who call `asarray`."""
@@ -47,18 +64,16 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
     def _current(self) -> Any:
         source = self._source
         if type(source) is Node and type(self._aliases) is _aliasing.View:
-            self._aliases.base._current()  # which may find that a write to it has been undone
+            _aliasing.notice_undone_writes(self, source)
             source = self._source
         if source is _aliasing.STALE:
-            _aliasing.refresh(self)
-            source = self._source
-        if type(source) is _assigning.Overwriting:
-            with source.lock:
-                return source.array
+            return _aliasing.refresh(self)._current()
+        if type(source) is Overwriting:
+            return source.wait()
         if type(source) is Node and source.is_update and source.seq < _failures.last_delivery:
             source = self._without_undone_writes()
         if type(source) is Node and source.done:
-            settled = super()._current()
+            settled = resolve(source, math.inf)
             if self._source is source:  # else another thread has just assigned to this tensor
                 self._source = settled
             if source.failure is not None and settled is not source:
@@ -105,12 +120,84 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
         self._source, self._spec = other._source, other._spec
         self._history = other._history
 
+    def _read(self) -> "Tensor":
+        """The plain tensor that stands for this one as an operand, where interceptors are."""
+        view = self._aliases
+        if type(view) is not _aliasing.View:
+            return self
+        if type(view.base) is not Tensor:
+            return _aliasing.read_view_of_variable(self)
+        if self._source is _aliasing.STALE:
+            _aliasing.refresh(self)
+        return self
+
     def _snapshot(self) -> "Tensor":
         """The present value under another name, which later writes to this one leave alone."""
-        tracer = current_tracer()  # which must learn whose value a captured twin has
-        twin = Tensor(self._source if tracer is None else tracer.symbol(self), self._spec)
-        twin._history = self._history
+        present = self if self._aliases is None or type(self) is not Tensor else self._read()
+        source = present._source
+        if source is _aliasing.STALE or type(source) is Overwriting:
+            source = present._current()
+        if _ambient_now().interceptors and (tracer := current_tracer()) is not None:
+            source = tracer.symbol(present)  # it must learn whose value a captured twin has
+        twin = _new(Tensor)  # a tape takes many, and `__init__` would add a third
+        twin._source, twin._spec, twin._history = source, present._spec, present._history
+        twin._aliases = None
         return twin
+
+    def _is_scalar(self) -> bool:
+        """Whether NumPy would have a scalar in its place, rather than a 0-d array."""
+        if self._spec.ndim or type(self) is not Tensor or type(self._aliases) is _aliasing.View:
+            return False
+        return getattr(self, "_role", None) is not Role.ARRAY
+
+    def _as_array(self) -> Self:
+        self._role = Role.ARRAY
+        return self
+
+    def _like(self, model: "Tensor") -> Self:
+        """This new copy of `model`, as the same kind of 0-d tensor."""
+        if not self._spec.ndim and self is not model:
+            self._role = getattr(model, "_role", None) if model._is_scalar() else Role.ARRAY
+        return self
+
+    def __hash__(self) -> int:
+        """By value for elements and for integer or boolean scalars, and else by identity."""
+        if not self._is_scalar():
+            return object.__hash__(self)
+        caller = sys._getframe(0).f_back
+        if caller is not None and caller.f_globals.get("__name__") == "asyncio.tasks":
+            if caller.f_code.co_name not in ("wait", "_wait"):  # `gather` and the like
+                return object.__hash__(self)
+            self._hash_by_identity()
+        role = getattr(self, "_role", None)
+        if role is Role.HANDLE or (role is None and self._spec.dtype.kind in "fc"):
+            return object.__hash__(self)
+        value = self.item()
+        self._role = Role.KEY
+        return hash(value) if value == value else object.__hash__(self)
+
+    def _hash_by_identity(self) -> None:
+        if self._is_scalar() and getattr(self, "_role", None) is not Role.KEY:
+            self._role = Role.HANDLE
+
+    def _check_conversion(self, how: str) -> None:
+        current = ambient.get()
+        if not (current.interceptors or open_recorders):
+            return
+        value = self._read()
+        for interceptor in reversed(current.interceptors):
+            if interceptor.convert(value, how):
+                return
+        for recorder in open_recorders - current.recorders if value._history else ():
+            if recorder not in getattr(value._history, "unaware", ()):
+                recorder.convert(value, how)
+
+    def result(self, timeout: float | None = None) -> Array:
+        """Wait for the value and return it as a read-only NumPy array, or raise its failure."""
+        value = Handle.result(self, timeout)
+        if open_traces and (tracer := current_tracer()) is not None:
+            tracer.note_read(self)
+        return value
 
     @staticmethod
     def _present(value: Any) -> Array:
@@ -126,9 +213,18 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
     def numpy(self, timeout: float | None = None) -> Array:
         """Wait for the value, and return it as a read-only NumPy array."""
         source = self._source
-        if type(source) is np.ndarray and type(self) is Tensor and timeout is None:
+        if (
+            type(source) is np.ndarray
+            and type(self) is Tensor
+            and timeout is None
+            and not open_traces
+        ):
             return self._present(source)  # in half the time
         return self.result(timeout)
+
+    def to_numpy(self) -> Array:
+        """`numpy`, by the name that pandas has for it and matplotlib looks for."""
+        return self.numpy()
 
     @property
     def shape(self) -> Shape:
@@ -163,7 +259,7 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
         """A copy on `device`, made in the background; this very tensor if it is there."""
         if stream is not None:
             raise ValueError("to_device takes no stream; executors order the work")
-        return self if device is None else _device.move(self, find_device(device))
+        return self if device is None else _device.move(self, find_device(device))._like(self)
 
     def __getitem__(self, key: Any, /) -> "Tensor":
         return _indexing.getitem(self, key)
@@ -179,7 +275,7 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
         source, view, steps = self._source, self._aliases, []
         if source is _aliasing.STALE and type(view) is _aliasing.View:
             source, steps = view.base._source, view.chain()
-        if type(source) is _assigning.Overwriting:
+        if type(source) is Overwriting:
             return f"<Tensor {self._spec} pending>"
         snapshot = Tensor(source, self._spec)
         state, value = snapshot._state(), snapshot._current()
@@ -197,8 +293,6 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
         shape = f"shape={value.shape}, " if elided else ""
         device = "" if self.device is CPU else f", device={self.device}"
         return f"Tensor({values}, {shape}dtype={self.dtype}{device})"
-
-    __hash__ = object.__hash__  # by identity, as for any handle, although `==` is elementwise
 
     if TYPE_CHECKING:  # `_operators` defines these
 
@@ -226,4 +320,4 @@ class Tensor(ArrayMethods, Protocols, Handle[Array]):
 
 
 # Tensors are made by ops and have ops as methods. These come last to close that circle.
-from . import _aliasing, _assigning, _device, _indexing, _operators  # noqa: E402, F401
+from . import _aliasing, _device, _indexing, _operators  # noqa: E402, F401

@@ -35,6 +35,9 @@ class Tracer:
     def read_variable(self, variable: Tensor, value: Tensor) -> None:
         raise TypeError("an op's decomposition cannot read a variable; pass it as an operand")
 
+    def convert(self, value: Tensor, how: str) -> bool:
+        return True
+
     def _record(self, call: Call, slots: tuple[int, ...]) -> Tensor:
         self._instructions.append((call, slots))
         return Tensor(Symbol(len(self._instructions) - 1), call.output)

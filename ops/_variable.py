@@ -1,35 +1,34 @@
 """`Variable`: a tensor whose value is replaced by writes, in the order that they were submitted.
 
 Its source is its latest version: a value, or the write that makes it. Clients replace that under
-LOCK, in `_write_now` or by queueing a write, and read it with `Variable._read`.
+LOCK, on the caller or by queueing a write, and read it with `Variable._read`.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import _probes, ops
-from .._ambient import Ambient, ambient, defaults, quiet, strict_errstate
-from .._call import Call
+from .. import ops
+from .._ambient import ambient, defaults, open_recorders
 from .._clients import current_client
 from .._failures import deliver
 from .._handle import Handle, fetch, wait_for
+from .._inline import run_inline
 from .._node import LOCK, Node, resolve
 from .._op import Attrs, Op
 from .._residents import Resident
-from .._signals import is_interrupt
 from .._spec import Array
-from .._submitting import submit
-from .._waiting import block, deadline_of, suspend
-from ._aliasing import Views
+from .._waiting import ReentryError, block, deadline_of, suspend
+from ._aliasing import expire_views
+from ._assigning import replace_value, swap_source
 from ._conversion import PACK, asarray
 from ._declare import composite, promoted
 from ._device import brought_to
-from ._dispatch import Operand, apply, new_node, prepare, up_to_date
+from ._dispatch import Operand, apply, prepare, up_to_date
 from ._elementwise import ADD, SUBTRACT, as_operand
 from ._examples import Example, Sampler
 from ._operators import check_storable, keeps_spec
@@ -53,12 +52,8 @@ _IN_PLACE = {
     "lshift": "bitwise_left_shift",
     "rshift": "bitwise_right_shift",
 }
-_VIEW_MEMBERS = (
-    *("__getitem__", "__iter__", "T", "mT", "real", "imag", "conj", "conjugate"),
-    *("reshape", "ravel", "squeeze", "swapaxes", "transpose", "view"),
-)
 _PLAIN_OPS = {"add": ADD, "subtract": SUBTRACT}
-_ambient_now = ambient.get
+_ambient_now, _new = ambient.get, object.__new__
 
 
 def _plain_write(old: Array, value: Array, *, how: str) -> Array:
@@ -109,9 +104,12 @@ class Write(Handle[Array]):
 
     def result(self, timeout: float | None = None) -> Array:
         deadline = deadline_of(timeout)
-        if type(self._source) is Node:
-            block(self._source, deadline)
-        value = self._outcome()
+        try:
+            if type(self._source) is Node:
+                block(self._source, deadline)
+            value = self._outcome()
+        except ReentryError:
+            value = wait_for(self._source, deadline)
         return self._present(wait_for(fetch(value), deadline) if type(value) is Resident else value)
 
     async def _await(self, source: Any) -> Array:
@@ -168,52 +166,36 @@ class Variable(Tensor):
 
     def _read(self) -> Tensor:
         source = self._source
-        value = Tensor(resolve(source, math.inf) if type(source) is Node else source, self._spec)
-        for interceptor in _ambient_now().interceptors:
+        value = _new(Tensor)  # `Tensor(source, spec)` is 0.1 us slower
+        value._source = resolve(source, math.inf) if type(source) is Node else source
+        value._spec, value._aliases, value._history = self._spec, None, None
+        return self._announce(value) if open_recorders or _ambient_now().interceptors else value
+
+    def _announce(self, value: Tensor) -> Tensor:
+        """Tell tapes and traces that `value` is a read of this variable."""
+        current = _ambient_now()
+        for interceptor in current.interceptors:
             interceptor.read_variable(self, value)
+        if open_recorders and not current.recorders:
+            for recorder in open_recorders.copy():
+                recorder.read_elsewhere(self, value)
         return value
 
     def _write(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Write:
         """Make `op(latest version, *operands)` the next version. It must have the same spec."""
         operands = brought_to(self._spec.device, op, operands)
-        current, latest = _ambient_now(), self._source
-        if current.interceptors and (tracer := current_tracer()) is not None:
-            write = Write()
-            write._source = tracer.write_variable(self, op, up_to_date(operands), attrs)
-            return write
-        call, sources, ready = prepare(op, (Tensor(latest, self._spec), *operands), attrs)
-        if ready and (done := self._write_now(current, call, latest, sources)) is not None:
-            return done
-        write = Write()
-        node = new_node(current, call, sources)
-        sources[0] = latest = None  # queueing fills it in, and a hold would prevent overwriting
-        node.inputs = tuple(sources)
-        node.is_effect = node.is_update = True
-        node.variable, write._source = self, node
-        submit(node)
-        return write
-
-    def _write_now(
-        self, current: Ambient, call: Call, latest: Any, values: Sequence[Array]
-    ) -> Write | None:
-        """Write on the caller, unless the write has to be queued."""
-        queue = current.queue or defaults.queue
-        if not (call.inline and queue.idle) or strict_errstate() is not None:
-            return None
-        write, start = Write(), _probes.logs and _probes.clock()
+        current, write = _ambient_now(), Write()
         try:
-            write._source = quiet().run(call.run, *values)
-        except Exception as error:
-            if is_interrupt(error):
-                raise
-            return None  # it fails again as a node, and then takes the way of every late error
-        with LOCK:
-            if self._source is not latest:  # another write came first
-                return None
-            self._source = write._source
-            queue.inline += 1
-            if start:
-                _probes.ran_on_caller(call, queue, start)
+            if current.interceptors and (tracer := current_tracer()) is not None:
+                write._source = tracer.write_variable(self, op, up_to_date(operands), attrs)
+            else:
+                call, sources, ready = prepare(
+                    op, (Tensor(self._source, self._spec), *operands), attrs
+                )
+                expire_views(self)  # first, because their hold on the buffer prevents overwriting
+                write._source = replace_value(current, self, call, sources, ready, is_effect=True)
+        finally:
+            expire_views(self)
         return write
 
     def _combine(self, how: str, value: Any) -> Write:
@@ -223,10 +205,13 @@ class Variable(Tensor):
             values = self._source, value._source
             call, current = op.calls.get((spec, value._spec)), _ambient_now()
             ready = type(values[0]) is type(values[1]) is np.ndarray and not current.interceptors
-            if ready and call is not None and call.output is spec:
-                done = self._write_now(current, call, values[0], values)
-                if done is not None:
-                    return done
+            if ready and call is not None and call.output is spec and call.inline:
+                write, queue = Write(), current.queue or defaults.queue
+                write._source = new = run_inline(queue, call, call.run, values)
+                if new is not None and swap_source(self, values[0], new):
+                    if self._aliases is not None:
+                        expire_views(self)
+                    return write
             del values  # a hold would prevent overwriting
         if type(value) is Tensor and value._aliases is not None:
             value._current()  # a view that is taken again may come in another layout
@@ -261,11 +246,7 @@ class Variable(Tensor):
     def _current(self) -> Any:
         return self._read()._source
 
-    def _read_for_view(self) -> Tensor:
-        """A read that nobody else holds. Writes through its views reach this variable."""
-        value = self._read()
-        value._aliases = Views(variable=self)
-        return value
+    __hash__ = object.__hash__
 
     def __copy__(self) -> "Variable":
         return Variable(self, trainable=self.trainable, name=self.name)
@@ -296,23 +277,3 @@ def _in_place(how: str) -> Callable[[Variable, Operand], Variable]:
 
 for _operator, _how in _IN_PLACE.items():
     setattr(Variable, f"__i{_operator}__", _in_place(_how))
-
-
-def _on_a_read(name: str) -> Any:
-    member = getattr(Tensor, name)
-    if isinstance(member, property):
-        return property(
-            lambda self: getattr(self._read_for_view(), name),
-            member.fset and (lambda self, value: setattr(self._read_for_view(), name, value)),
-            doc=member.__doc__,
-        )
-
-    @wraps(member)
-    def method(self: Variable, /, *args: Any, **kwargs: Any) -> Any:
-        return member(self._read_for_view(), *args, **kwargs)
-
-    return method
-
-
-for _name in _VIEW_MEMBERS:
-    setattr(Variable, _name, _on_a_read(_name))

@@ -3,7 +3,6 @@
 import atexit
 import operator
 import os
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .. import _lifecycle
 from .._device import Device
+from .._locks import RLock
 from .._status import ClosedError
 from ._service import require
 
@@ -61,7 +61,7 @@ class Cluster:
         from ..service._ray_runtime import connected
 
         self._load, self._timeout, self._options = tuple(load), timeout, options
-        self._lock = threading.Lock()  # guards the three below
+        self._lock = RLock()  # guards the three below
         self._links: set[RayLink] = set()  # with those that are starting
         self._workers: dict[WorkerDevice, RayLink] = {}
         self._closed = False
@@ -161,12 +161,12 @@ class Cluster:
                 for _ in range(count):
                     links.append(RayLink(self._load, options))
                 self._links.update(links)
-            for link in links:
-                if not link.ready_within(deadline - time.monotonic()):
-                    raise TimeoutError(
-                        f"Ray started no worker in {timeout:g} seconds; "
-                        f"it may have no node with room for {options or 'one'}"
-                    )
+            late = (link for link in links if not link.ready_within(deadline - time.monotonic()))
+            if next(late, None) is not None:
+                raise TimeoutError(
+                    f"Ray started no worker in {timeout:g} seconds; "
+                    f"it may have no node with room for {options or 'one'}"
+                )
             with self._lock:
                 self._check_open()
                 started = {WorkerDevice(link): link for link in links}

@@ -15,7 +15,7 @@ from .. import ops
 from .._spec import Array
 from . import _factorizations as lapack
 from ._aliasing import take_view
-from ._conversion import copied
+from ._conversion import copied, viewable
 from ._declare import composite
 from ._dispatch import Operand, apply, apply_several
 from ._examples import Example, Sampler
@@ -151,7 +151,7 @@ def svdvals(x: Operand, /) -> Tensor:
 
 def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
     """A read-only view of each matrix's diagonal, or of the one `offset` places above it."""
-    x = ops.asarray(x)
+    x = viewable(x)
     check_matrices("diagonal", x._spec.shape)
     axes = (x.ndim - 2, x.ndim - 1)
     return take_view(DIAGONAL, x, read_only=True, offset=operator.index(offset), axes=axes)

@@ -19,6 +19,7 @@ from numpy.typing import DTypeLike
 from .. import ops
 from .._ambient import ambient
 from .._device import CPU
+from .._locks import RLock
 from .._op import Op
 from .._spec import Array, DType, Shape, Spec, spec_of
 from ._axes import int_tuple
@@ -54,14 +55,14 @@ KEY_SPEC = spec_of((4,), KEY_DTYPE)
 _INT64 = np.dtype(np.int64)
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
-_lock = threading.Lock()  # guards every generator's count of keys
+_lock = RLock()  # guards every generator's count of keys
 _process_salt = os.urandom(16)  # part of every unseeded key
 _scratch = threading.local()
 
 
 def _after_fork() -> None:
     global _lock, _process_salt
-    _lock, _process_salt = threading.Lock(), os.urandom(16)
+    _lock, _process_salt = RLock(), os.urandom(16)
 
 
 if hasattr(os, "register_at_fork"):
@@ -227,6 +228,16 @@ class Generator:
             secret = b",".join(b"%x" % word for word in int_tuple(seed))
         with _lock:
             self._secret, self._seeded, self._count = secret, seed is not None, 0
+
+    def __getstate__(self) -> tuple[bytes, bool, int]:
+        """What a pickle holds: the secret, whether that is a seed, and how many keys were drawn."""
+        with _lock:
+            return self._secret, self._seeded, self._count
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):  # as the first release wrote it
+            state = state["_secret"], state["_seeded"], state["_count"]
+        self._secret, self._seeded, self._count = state
 
     def _refuse_in_trace(self, action: str) -> None:
         if (tracer := current_tracer()) is not None and not tracer.has_made(self):

@@ -1,5 +1,9 @@
 """What every test shares: gates, a seeded Hypothesis, and a check for leftovers."""
 
+import os
+import subprocess
+import sys
+import textwrap
 import threading
 
 import hypothesis
@@ -77,3 +81,28 @@ def no_leftovers():
             unseen = [failure for failure in _failures._open if not failure.seen]
             _failures.forget_all()
     assert not [f"{failure.where}: {failure.exception!r}" for failure in unseen]
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Run Python source, after some common imports, in a new process."""
+
+    def run(source, *options, python=sys.executable, **environment):
+        path = tmp_path / "script.py"
+        imports = "import os, signal, sys, threading, time, numpy as np, eagerly as eg"
+        path.write_text(imports + textwrap.dedent(source))
+        command = [python, "-u", *options, str(path)]
+        environment = {**os.environ, **{key: str(value) for key, value in environment.items()}}
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=3 * PATIENCE, env=environment
+        )
+
+    return run
+
+
+@pytest.fixture
+def short_switch_interval():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(interval)

@@ -7,10 +7,12 @@ by rounding, NumPy carries on from eagerly's value, so that differences cannot g
 Set EAGERLY_PROGRAMS to try more programs, and EAGERLY_SEED to try other ones.
 """
 
+import contextvars
 import math
 import os
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -39,7 +41,7 @@ EXACT_UNARY = "abs negative square sqrt floor ceil sign isnan isfinite logical_n
 ROUNDED_UNARY = "tanh exp log log1p sin cos atan".split()  # noqa: SIM905
 ROUNDED_BINARY = "maximum minimum atan2 hypot logaddexp pow".split()  # noqa: SIM905
 OPERATORS = [*"+-*" * 4, "/", "/", "%", "&", "|", "^", "<", "<=", "==", "!=", ">"]
-REDUCTIONS = "sum sum sum max min mean var prod any all argmax".split()  # noqa: SIM905
+REDUCTIONS = "sum sum prod prod max min mean var std any all argmax argmin count_nonzero".split()  # noqa: SIM905
 
 
 def assert_same_bits(actual, expected):
@@ -73,7 +75,28 @@ def random_array(number, shape, dtype):
     return values.astype(dtype)
 
 
-def namespace(xp, read):
+ROW_WRITES = {
+    "assign": "x[i] = i % 2",
+    "in place": "x[i] *= x[i]",
+    "through a view": "x[i][...] = x[i][::-1].copy()",
+}
+
+
+def write_rows(x, how, first=0, step=1):
+    for i in range(min(len(x), 9))[first::step]:
+        exec(ROW_WRITES[how], {"x": x, "i": i})
+
+
+def write_rows_on_threads(x, how):
+    """Three threads each write their own rows, on the caller's executor or on their own."""
+    contexts = [contextvars.copy_context(), contextvars.copy_context(), contextvars.Context()]
+    with ThreadPoolExecutor(3) as pool:
+        writes = [pool.submit(c.run, write_rows, x, how, at, 3) for at, c in enumerate(contexts)]
+    for write in writes:
+        write.result()
+
+
+def namespace(xp, read, threads=True):
     """What statements see. `see(x)` reads a value, which must then never change."""
     seen = []
     return {
@@ -83,6 +106,7 @@ def namespace(xp, read):
         "new": lambda *recipe: xp.asarray(random_array(*recipe)),
         "see": lambda x: seen.append(read(x)),
         "seen": seen,
+        "on_threads": write_rows_on_threads if threads and xp is eg else write_rows,
     }
 
 
@@ -102,6 +126,7 @@ class Writer:
         kinds = {self.input: 1, self.unary: 4, self.binary: 7, self.where: 1, self.cast: 2}
         kinds |= {self.reduce: 3, self.product: 2, self.view: 5, self.gather: 1}
         kinds |= {self.assign: 3, self.in_place: 2, self.out: 1, self.see: 0.5}
+        kinds |= {self.write_from_threads: 0.7}
         if not self.names:
             self.input()
         self.rng.choices(list(kinds), list(kinds.values()))[0]()
@@ -131,7 +156,8 @@ class Writer:
     def define(self, expression, scale=None, is_view=False):
         """Add a variable. With `scale`, a function of NumPy's result, it may differ by rounding."""
         try:
-            expected = np.asarray(eval(expression, self.model))
+            expected = eval(expression, self.model)
+            expected, is_scalar = np.asarray(expected), isinstance(expected, np.generic)
         except (TypeError, ValueError, OverflowError, IndexError):
             return None
         if expected.size > MAX_SIZE:
@@ -143,7 +169,9 @@ class Writer:
             assert_same_bits(actual, expected)
         elif (size := scale(expected)) is not None:
             assert_close(actual, expected, size)
-        self.model[name] = expected if is_view else actual.copy("K")
+        # What is computed with no axes is a scalar, which `+=` replaces and a view does not change.
+        is_array = actual.ndim or (expression.startswith(("new", "xp.astype")) and not is_scalar)
+        self.model[name] = expected if is_view else actual.copy("K") if is_array else actual[()]
         self.names.append(name)
         return name
 
@@ -212,15 +240,18 @@ class Writer:
         function = self.rng.choice(REDUCTIONS)
         axes = tuple(axis for axis in range(-x.ndim, 0) if self.rng.random() < 0.5)
         axis = self.rng.choice([None, axes, *axes])
-        if function in ("mean", "var") and not x.size:
+        if function in ("mean", "var", "std") and not x.size:
             return  # NumPy warns
 
         def scale(result):
-            if function in ("prod", "var") and result.dtype.kind == "f":
+            if function in ("prod", "var", "std") and result.dtype.kind == "f":
                 return None  # no simple bound holds
             terms = np.sum(abs(x.astype(np.float64)), axis).reshape(result.shape)
             return terms * (x.size / max(result.size, 1) if function == "sum" else 1)
 
+        if function == "prod" and x.dtype.kind == "f":  # or nearly every long one is 0 or inf
+            name = self.define(f"1 + xp.sign({name}) / 64")
+            x = self.model[name]
         call = f"xp.{function}({name}, axis={axis}, keepdims={self.rng.random() < 0.5})"
         self.define(call, self.unless_contiguous(scale, name))
 
@@ -298,6 +329,11 @@ class Writer:
         target, x, shape = self.target() if self.rng.random() < 0.5 else (name, x, x.shape)
         self.both(f"{target} {self.rng.choice('++-*/&')}= {self.partner(shape, x.dtype)}")
 
+    def write_from_threads(self):
+        name, x = self.pick()
+        if x.ndim > 1 and x.size and x.flags.writeable:
+            self.both(f"on_threads({name}, '{self.rng.choice(list(ROW_WRITES))}')")
+
     def out(self):
         name, x = self.pick()
         function = self.rng.choice(["add", "subtract", "multiply"])
@@ -321,6 +357,7 @@ def run_queued(statements, rng, executors=1, boundaries=0.0):
         return x.numpy()
 
     scope = namespace(eg, read)
+    scope["on_threads"] = lambda *call: (open_gates(), write_rows_on_threads(*call))
     with ExitStack() as stack:
         pool = [stack.enter_context(eg.Executor(in_flight_bytes=None)) for _ in range(executors)]
         stack.callback(open_gates)
@@ -365,7 +402,7 @@ def run_traced(statements, rng):
 
     @eg.function
     def program(passed):
-        scope = namespace(eg, eg.Tensor.copy)
+        scope = namespace(eg, eg.Tensor.copy, threads=False)
         for line in statements:
             if line in inputs:
                 scope[line.split(" = ")[0]] = passed.get(line, inputs[line]).copy()

@@ -66,7 +66,7 @@ def page() -> str:
         if not callable(thing):
             constants.append(f"`{name}`")
             continue
-        package = thing.__module__.split(".")[1]
+        package = next((each for each in titles if hasattr(getattr(eg, each), name)), "")
         sections[titles.get(package, "Executors and workers")] += _rows(name, thing)
     ordered = {title: sections[title] for title in ("Executors and workers", *titles.values())}
     for namespace in NAMESPACES:

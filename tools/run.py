@@ -1,9 +1,13 @@
 """Run a saved graph on .npy files, and write each result as one."""
 
 import argparse
+import os
 import re
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -49,9 +53,25 @@ def _run(path: Path, inputs: list[Path], folder: Path, force: bool) -> None:
     arrays = [x.numpy() for x in (results.values() if isinstance(results, dict) else results)]
     eg.sync()  # a step that no result depends on may have failed
     folder.mkdir(parents=True, exist_ok=True)
-    for target, array in zip(targets, arrays, strict=True):
-        np.save(target, array, allow_pickle=False)
-        print(f"{target}: {array.dtype}{list(array.shape)}")
+    with TemporaryDirectory(prefix=".eagerly-", dir=folder) as staging:
+        staged = [Path(staging, target.name) for target in targets]
+        for target, path, array in zip(targets, staged, arrays, strict=True):
+            try:
+                _write(path, array)
+            except OSError as error:
+                raise OSError(f"cannot write {target}: {error.strerror}") from None
+        # Only now, so that a full disk leaves all the results of an earlier run.
+        for target, path, array in zip(targets, staged, arrays, strict=True):
+            path.replace(target)
+            print(f"{target}: {array.dtype}{list(array.shape)}")
+
+
+def _write(path: Path, array: np.ndarray[Any, Any]) -> None:
+    with path.open("wb") as file:
+        # Given a real file, NumPy writes by itself, and misses an error on closing it.
+        np.lib.format.write_array(SimpleNamespace(write=file.write), array, allow_pickle=False)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _file_names(graph: eg.Graph) -> list[str]:

@@ -6,18 +6,20 @@ Runners call this from any thread.
 import itertools
 import logging
 import operator
-import os
 import sys
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from .. import _memory
+from .._fork_guard import own
+from .._host import usable_cores
+from .._locks import RLock
+from .._op import Kind
 from .._program import Program
-from . import _memory
-from ._loops import compiling, numpy_loop
+from .._threads import spawn
+from ._loops import numpy_loop
 
 if TYPE_CHECKING:
     from .._call import Call
@@ -31,9 +33,9 @@ _ALONE_NS = 200_000  # below this, splitting one op saves less than running a pl
 
 _loaded: "Engine | None" = None
 _tried = False  # to load the engine
-_loader: threading.Thread | None = None  # the latest to load the engine or to compile for it
-_hiring = threading.Lock()  # guards `_loader`
-_threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_is_busy = False  # a thread is loading the engine, or compiling for it
+_loading = RLock()  # guards `_loaded` and `_tried`
+_threads = usable_cores()
 
 
 def num_threads() -> int:
@@ -41,8 +43,9 @@ def num_threads() -> int:
 
 
 def set_num_threads(n: int) -> None:
-    """Limit the threads that run built-in ops at once. The default is the number of usable cores.
+    """Limit the threads that run built-in ops at once. By default there is one for each core.
 
+    That follows `OMP_NUM_THREADS`, `PYTHON_CPU_COUNT`, the affinity mask and a cgroup's quota.
     BLAS has threads of its own, which eagerly leaves as they are.
     """
     global _threads
@@ -56,19 +59,21 @@ class Spares(NamedTuple):
 
     That cannot be done twice. So first `promise` is given the arrays that will hold the outputs;
     and the C function that it returns is called in one step with the writing.
+
+    Assignments may write to the `donated` ones at any step, so that run must not be interrupted.
     """
 
     slots: set[int]
-    promise: Callable[[list[Any]], Callable[[], None]]
+    promise: Callable[[list[Any]], Callable[[], object]]
+    donated: Collection[int] = ()
 
 
 def run(
     program: Program, inputs: Sequence[Any], threads: int, spares: Spares | None = None
 ) -> tuple[list[Any], int]:
     """The program's outputs, and how many of its instructions ran on the engine."""
-    if any(call.nbytes > _TINY * 8 for call, _ in program.instructions) and (
-        engine := engine_if_ready()
-    ):
+    calls = (call for call, _ in program.instructions if call.op.kind is not Kind.VIEW)
+    if any(call.nbytes > _TINY * 8 for call in calls) and (engine := engine_if_ready()):
         return engine.run(program, inputs, threads, spares)
     return program.interpret(inputs), 0
 
@@ -80,6 +85,10 @@ def run_call(
     many_steps = call.body is not None or call.op.formula is not None
     if (many_steps or (call.batchable and call.cost > _ALONE_NS)) and (engine := engine_if_ready()):
         return engine.run_call(call, inputs, threads, spares)
+    if spares and spares.donated and (body := call.body):
+        return body.pack(
+            body.program.interpret((*inputs, *body.constants), body, spares.donated)
+        ), 0
     return call.run(*inputs), 0
 
 
@@ -98,38 +107,42 @@ def quicken_when_hot(call: "Call") -> Callable[..., Any]:
 
 def engine_if_ready() -> "Engine | None":
     """The engine, or else None while it is loaded in the background."""
-    if _loader is None and not _tried:
+    if not (_is_busy or _tried):
         in_background(warm_up)
     return _loaded
 
 
 def in_background(job: Callable[[], object]) -> None:
     """Start `job`, unless another is under way or the process is exiting."""
-    global _loader
-    with _hiring, suppress(RuntimeError):
-        if _loader is None or not _loader.is_alive():
-            _loader = threading.Thread(target=job, name="eagerly loader", daemon=True)
-            _loader.start()
+    global _is_busy
+
+    def run() -> None:
+        global _is_busy
+        try:
+            job()
+        finally:
+            _is_busy = False
+
+    if not _is_busy:
+        is_started = False
+        try:
+            _is_busy = True
+            is_started = spawn(run, "loader")
+        finally:
+            _is_busy = _is_busy and is_started
 
 
 def warm_up() -> bool:
     """Load the batch engine now, and say whether it can be used.
 
     Otherwise it loads in the background when first wanted, and NumPy serves meanwhile, with the
-    same results. Loading takes under a second, and some seconds the first time on a machine.
+    same results. Loading takes a tenth of a second, and some seconds the first time on a machine.
     """
     global _loaded, _tried
-    with compiling:
+    with _loading:
         if not _tried:
             try:
-                if sys.maxsize < 2**32 or np.lib.NumpyVersion(np.__version__).major != 2:
-                    raise RuntimeError("it needs a 64-bit Python and NumPy 2")
-                numpy_loop(np.add, (np.dtype(float),) * 2)
-                from ._engine import Engine
-
-                engine = Engine()
-                engine.check()
-                _loaded = engine
+                _loaded = _load()
             except Exception as error:
                 logging.getLogger("eagerly").warning(
                     "the batch engine cannot be used, so ops run as NumPy calls: %r", error
@@ -138,25 +151,29 @@ def warm_up() -> bool:
     return _loaded is not None
 
 
+def _load() -> "Engine":
+    if sys.maxsize < 2**32 or np.lib.NumpyVersion(np.__version__).major != 2:
+        raise RuntimeError("it needs a 64-bit Python and NumPy 2")
+    numpy_loop(np.add, (np.dtype(float),) * 2)
+    with own.lock:  # neither a fork nor the exit may cut an import in half
+        from ._building import object_code
+        from ._engine import Engine
+    engine = Engine(object_code())
+    engine.check()
+    return engine
+
+
 allocate, is_private, release_memory = _memory.allocate, _memory.is_private, _memory.release
-
-
-def finish_loading() -> None:
-    """Wait for any import or compilation under way."""
-    with _hiring:
-        if _loader is not None and _loader.is_alive():
-            _loader.join()
-    with compiling:
-        pass
 
 
 def forget_threads() -> None:
     """In a forked child, which has none of the parent's threads."""
+    global _is_busy
     _memory.reset_lock()
-    _hiring._at_fork_reinit()  # type: ignore[attr-defined]
-    compiling._at_fork_reinit()  # type: ignore[attr-defined]
+    _loading._at_fork_reinit()
+    _is_busy = False
     if _loaded is not None:
-        _loaded.crew = type(_loaded.crew)()
+        _loaded.crew = type(_loaded.crew)(_loaded.crew.native)
 
 
 def stop_threads() -> None:

@@ -5,26 +5,22 @@ short cut, so the bits are NumPy's. Like NumPy's loops, these trust the addresse
 """
 
 import enum
-import hashlib
 import operator
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from itertools import zip_longest
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from .._call import Call
-from .._fork_guard import own
 from .._op import MAPS
 from .._spec import DType
 from .._terms import BOOL, CAST, CONSTANT, OPERAND, SELECT, Term, cast, name_of, operand, where
-from ._loops import Loop, compiling, is_compilable, numpy_loop
+from . import _llvm
+from ._loops import Loop, is_compilable, numpy_loop
 
 _VECTOR_BYTES = 64  # of the widest dtype, in one turn of the loop
 _MAX_LOOPS = 1024  # LLVM never frees their code
-
-_addresses: dict[str, int] = {}  # of each loop, by the digest of its text
 
 _RELATIONS = {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
 _INTRINSICS = {"absolute": "fabs", **{n: n for n in ("sqrt", "floor", "ceil", "trunc", "rint")}}
@@ -92,7 +88,7 @@ def _ties_go_second(ufunc: np.ufunc, dtype: DType) -> bool:
 
 def has_room() -> bool:
     """Whether to compile loops for several ops. There are only so many for single ones."""
-    return len(_addresses) < _MAX_LOOPS
+    return len(_llvm.addresses) < _MAX_LOOPS
 
 
 @cache
@@ -114,7 +110,7 @@ def compile_loop(dtypes: Sequence[DType], results: Sequence[Term], gaits: Sequen
     ]
     lines = [
         *(declaration for each in passes for declaration in each.declarations),
-        "define i32 @loop(ptr %context, ptr %arguments, ptr %lengths, ptr %steps, ptr %more) {",
+        "define i32 @main(ptr %context, ptr %arguments, ptr %lengths, ptr %steps, ptr %more) {",
         "entry:",
         *loads,
         *(line for each in passes for line in each.prologue),
@@ -128,30 +124,8 @@ def compile_loop(dtypes: Sequence[DType], results: Sequence[Term], gaits: Sequen
         None if gait is Gait.STRIDED else dtype.itemsize * (gait is not Gait.STILL)
         for dtype, gait in zip_longest(dtypes, gaits)
     )
-    pointers = _machine_code("\n".join(lines)), 0, 0
+    pointers = _llvm.compile_function("\n".join(lines)), 0, 0
     return Loop(dtypes, pointers, None, passes[0].can_fail, len(results), steps)
-
-
-def _machine_code(source: str) -> int:
-    name = "loop_" + hashlib.sha256(source.encode()).hexdigest()
-    if name not in _addresses:
-        with own.lock, compiling:
-            if name not in _addresses:
-                module, compiler = llvm.parse_assembly(source.replace("@loop", f"@{name}")), _llvm()
-                module.verify()
-                compiler.add_module(module)
-                _addresses[name] = compiler.get_function_address(name)
-                compiler.remove_module(module)
-    return _addresses[name]
-
-
-@cache
-def _llvm() -> llvm.ExecutionEngine:
-    """A compiler for this processor. Importing Numba has set LLVM up."""
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
-    )
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 
 
 class _Pass:

@@ -3,6 +3,8 @@
 import math
 from functools import lru_cache
 
+import numpy as np
+
 from .._call import Call
 from .._device import holds_devices
 from .._fusion import MAX_ROW
@@ -64,12 +66,19 @@ def _covers_reduction(call: Call) -> bool:
     loop = numpy_loop(call.op.ufunc, (dtype, dtype))
     if loop is None or set(loop.dtypes) != {dtype}:
         return False
+    rows, depth, columns = folding
+    if is_sequential(call) and rows == columns == 1 and depth > MAX_ROW:
+        return False
     if x.dtype == dtype:
         return True
     # NumPy converts in buffers, whose edges change the order of a floating-point sum.
     exact = dtype.kind == "b" or (dtype.kind in "iu" and x.dtype.kind != "f")
-    rows, depth, columns = folding
     return exact and columns == 1 and (rows == 1 or depth <= MAX_ROW)
+
+
+def is_sequential(call: Call) -> bool:
+    """Whether a reduction must take its elements in turn. Only NumPy's sums are pairwise."""
+    return call.op.ufunc is np.multiply and call.output.dtype.kind == "f"
 
 
 def fold_shape(call: Call) -> tuple[int, int, int] | None:

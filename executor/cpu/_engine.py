@@ -1,4 +1,4 @@
-"""Carrying out plans. Importing this loads Numba, so only the loader does."""
+"""Carrying out plans. Importing this loads LLVM, so only the loader does."""
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from .._call import HAND_OFF_NS, Call
-from .._program import Body, Program
+from .._memory import is_private
+from .._program import Body, Program, assign, count_owners
 from .._residents import forget_copies
 from .._spec import Array, spec_like
 from .._stages import Step
 from . import Spares, in_background
 from . import _layout as at
-from ._crew import Crew
+from ._crew import Crew, Native
 from ._loops import numpy_loop
-from ._memory import is_private
 from ._planning import Plan, make_plan, plan
 from ._table import Grid, Instruction, Operand, Port, Stage, Table
 
@@ -42,8 +42,8 @@ def _take_spares(step: Step[Table], values: list[Any], spares: Spares) -> dict[i
 
 
 class Engine:
-    def __init__(self) -> None:
-        self.crew = Crew()
+    def __init__(self, code: bytes) -> None:
+        self.crew = Crew(Native(code))
 
     def run(
         self, program: Program, inputs: Sequence[Any], threads: int, spares: Spares | None
@@ -82,6 +82,7 @@ class Engine:
         program, covered = prepared.program, prepared.covered
         values = [*prepared.blank, *reversed(inputs)]
         read = values.__getitem__  # before Python 3.12, a comprehension costs a call
+        owners = count_owners(values, spares.donated) if spares else {}
         prepared.uses_left -= 1
         if prepared.uses_left < 0:
             in_background(prepared.merge)
@@ -90,7 +91,10 @@ class Engine:
                 (slot,) = step.members
                 call, operands = program.instructions[slot]
                 try:
-                    values[slot] = call.run(*map(read, operands))
+                    if call.op.overwrite and call.is_large_write and operands[0] in step.dead:
+                        values[slot] = assign(call, values, operands, owners)
+                    else:
+                        values[slot] = call.run(*map(read, operands))
                 except Exception as error:
                     if body is not None:
                         reached = [values[output] for output in program.outputs]
@@ -117,6 +121,7 @@ class Engine:
                         values[slot] = result
                     covered = 0
                 del arrays
+                array = None  # a reference would keep an assignment from being done in place
             for slot in step.dead:
                 values[slot] = None
         return [*map(read, program.outputs)], covered

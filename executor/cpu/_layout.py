@@ -84,8 +84,9 @@ SCRATCH_BYTES = 2**22 - 2**16  # from 4 MiB on, NumPy would ask for huge pages
     WHICH_CORE,  # the address of `sched_getcpu`, where there is one
     LEADER_CORE,
     RUN_BLOCKS,
+    NDARRAY,  # the type
     BOARD,
-) = range(18)
+) = range(19)
 ASLEEP, ALARM, WORKSPACE, OWN_BOARD, NEXT_BLOCK = range(5)
 SEAT = 16  # words, so that seats share no cache line; seat 0 is the leader's
 

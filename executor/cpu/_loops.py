@@ -1,8 +1,6 @@
 """Inner loops, and how to find NumPy's own."""
 
 import ctypes
-import threading
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -10,9 +8,6 @@ import attrs
 
 from .._spec import DType
 from .._terms import name_of
-
-compiling = threading.Lock()
-"""Held while Numba is imported or LLVM compiles, which neither `fork` nor exit may interrupt."""
 
 _CAPSULE_NAME = b"numpy_1.24_ufunc_call_info"
 
@@ -62,10 +57,3 @@ def numpy_loop(ufunc: Any, dtypes: tuple[DType, ...]) -> Loop | None:
 def is_compilable(*dtypes: DType) -> bool:
     """Whether our own loops cover these dtypes."""
     return all(dtype.kind in "biuf" and dtype.char not in "eg" for dtype in dtypes)
-
-
-def compile_cached(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
-    try:
-        return compiler(cache=True)(function)
-    except RuntimeError:  # Numba has nowhere to keep its cache
-        return compiler()(function)

@@ -19,7 +19,7 @@ from .._stages import Lowered
 from .._terms import operand, term_of
 from . import _layout as at
 from ._compiling import Gait, compile_loop, compiles, conversion
-from ._coverage import fold_shape
+from ._coverage import fold_shape, is_sequential
 from ._loops import Loop, numpy_loop
 from ._outlined import stages_of
 from ._products import product_stage
@@ -203,7 +203,8 @@ class _Sweep:
             return Grid(
                 outer, rows, columns, max(size // (columns * self._depth), 1), min(across, size)
             )
-        if folds and rows == 1 and columns > size and not self._by_rows:
+        in_one_run = self._by_rows or any(map(is_sequential, folds))
+        if folds and rows == 1 and columns > size and not in_one_run:
             halvings = ((columns - 1) // size).bit_length()
             return Grid((), 2**halvings, columns, 1, (columns >> halvings) + 16, halvings)
         across = columns if folds else min(columns, size)

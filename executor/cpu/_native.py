@@ -2,21 +2,19 @@
 
 Everything here takes raw addresses. `_table` proves that a table stays inside buffers of given
 layouts, and `_bind` checks each array against those layouts before anything is touched.
+
+Only `_building` imports this, in a process of its own. `EXPORTS` become C functions.
 """
 
-import zlib
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import _layout as at
-from ._loops import compile_cached
 
 # NumPy 2's and CPython's C structures, from the end of an object's header.
 _HEAD = object.__basicsize__
@@ -29,7 +27,6 @@ _SPINS = 200_000  # about 100 us, which is twice what it takes to wake a member
 _IDLE_MICROSECONDS = 1_000_000
 _BITES = 32  # in how many a thread takes its share of a stage
 
-_LAYOUT = zlib.crc32(repr([item for item in vars(at).items() if item[0].isupper()]).encode())
 _SHORT_RUN = 12  # shorter runs are copied a column at a time
 _WIDE_SUM = 32  # columns, from which vectors beat keeping four sums in registers
 _LEVELS = 128  # of a narrow sum, which stay in cache while its columns take turns
@@ -87,15 +84,11 @@ _call0, _call1, _call3, _call4, _call5 = (_operation(n + 1, _call_address) for n
 
 
 def _compiled(arity: int, compiler: Any = numba.njit, **options: Any) -> Callable[[Any], Any]:
-    signature = _INT(*[_INT] * arity)
-    options |= {"nogil": True, "error_model": "numpy"}
+    return compiler(_INT(*[_INT] * arity), error_model="numpy", **options)  # type: ignore[no-any-return]
 
-    def compile_now(function: Any) -> Any:
-        # Numba's cache watches only this file. Its key has the name, so the layout goes in there.
-        function.__qualname__ += f"_{_LAYOUT:x}"
-        return compile_cached(partial(compiler, signature, **options), function)
 
-    return compile_now
+_malloc = numba.types.ExternalFunction("malloc", _INT(_INT))
+_free = numba.types.ExternalFunction("free", numba.void(_INT))
 
 
 def _word_at(builder: Any, record: Any, index: Any) -> Any:
@@ -394,15 +387,13 @@ def _take_bites(seat: int) -> int:
     return 0
 
 
-def _visit(seat: int) -> int:
+@_compiled(1, numba.cfunc)
+def visit(seat: int) -> int:
     return _take_bites(seat)  # type: ignore[no-any-return]
 
 
-visit = _compiled(1, numba.cfunc)(_visit)
-
-
 @_compiled(2)
-def rouse(board: int, members: int) -> int:
+def _rouse(board: int, members: int) -> int:
     for member in range(1, members + 1):
         seat = board + 8 * (at.BOARD + at.SEAT * member)
         if _swap(seat + 8 * at.ASLEEP, 0):
@@ -416,7 +407,7 @@ def _lead_crew(board: int, members: int) -> int:
     if _word(board, at.WHICH_CORE):
         _store(board + 8 * at.LEADER_CORE, _call0(_word(board, at.WHICH_CORE)))
     _add(board + 8 * at.ROUND, 1)
-    rouse(board, members)
+    _rouse(board, members)
     _take_bites(board + 8 * at.BOARD)
     _add(board + 8 * at.ROUND, 1)
     spins = 0
@@ -449,7 +440,12 @@ def _share(board: int, members: int, stage: int, bindings: int, workspace: int) 
     return failed
 
 
-@_compiled(2)
+@_compiled(2, numba.cfunc)
+def rouse(board: int, members: int) -> int:
+    return _rouse(board, members)  # type: ignore[no-any-return]
+
+
+@_compiled(2, numba.cfunc)
 def serve(board: int, member: int) -> int:
     """Be a crew member until dismissed or long idle, or until found on the leader's core (1)."""
     seat, served = board + 8 * (at.BOARD + at.SEAT * member), 0
@@ -509,37 +505,39 @@ def _bind(table: int, arrays: int, ndarray: int, addresses: int) -> int:
     return 0
 
 
-@_compiled(6)
-def run(table: int, arrays: int, ndarray: int, workspace: int, board: int, members: int) -> int:
+@_compiled(5, forceinline=True)
+def _run_steps(table: int, addresses: int, workspace: int, board: int, members: int) -> int:
+    buffers, pairs = _word(table, at.BUFFERS), table + 8 * _word(table, at.BINDINGS_AT)
+    for index in range(_word(table, at.BINDINGS)):
+        base = _word(addresses, _word(pairs, 2 * index))
+        _store(addresses + 8 * (buffers + index), base + _word(pairs, 2 * index + 1))
+    schedule = table + 8 * _word(table, at.SCHEDULE_AT)
+    for step in range(_word(table, at.STEPS)):
+        stage = table + 8 * _word(schedule, 2 * step)
+        bindings = addresses + 8 * (buffers + _word(schedule, 2 * step + 1))
+        if _word(stage, at.DIRECT):
+            failed = _run_direct(stage, bindings, workspace)
+        elif members and _word(stage, at.SHARING) and not _swap(board + 8 * at.TAKEN, 1):
+            failed = _share(board, members, stage, bindings, workspace)
+        else:
+            blocks = _word(stage, at.BLOCKS)
+            failed = _call5(_word(board, at.RUN_BLOCKS), stage, bindings, workspace, 0, blocks)
+        if failed:
+            return at.GAVE_UP
+    return at.DONE
+
+
+@_compiled(5, numba.cfunc)
+def run(table: int, arrays: int, workspace: int, board: int, members: int) -> int:
     """Run a table on the tuple at `arrays`, which the caller keeps alive, with some of the crew."""
-    buffers, count = _word(table, at.BUFFERS), _word(table, at.BINDINGS)
-    memory = np.empty(buffers + count + 1, np.int64)
-    addresses = np.int64(memory.ctypes.data)
-    memory[-1] = at.MISMATCH if _bind(table, arrays, ndarray, addresses) else at.DONE
-    if memory[-1] == at.DONE:
-        pairs = table + 8 * _word(table, at.BINDINGS_AT)
-        for index in range(count):
-            base = _word(addresses, _word(pairs, 2 * index))
-            _store(addresses + 8 * (buffers + index), base + _word(pairs, 2 * index + 1))
-        schedule = table + 8 * _word(table, at.SCHEDULE_AT)
-        for step in range(_word(table, at.STEPS)):
-            stage = table + 8 * _word(schedule, 2 * step)
-            bindings = addresses + 8 * (buffers + _word(schedule, 2 * step + 1))
-            if _word(stage, at.DIRECT):
-                failed = _run_direct(stage, bindings, workspace)
-            elif members and _word(stage, at.SHARING) and not _swap(board + 8 * at.TAKEN, 1):
-                failed = _share(board, members, stage, bindings, workspace)
-            else:
-                failed = _call5(
-                    _word(board, at.RUN_BLOCKS),
-                    stage,
-                    bindings,
-                    workspace,
-                    0,
-                    _word(stage, at.BLOCKS),
-                )
-            if failed:
-                memory[-1] = at.GAVE_UP
-                break
-    # Reading the outcome from `memory` keeps Numba from freeing it while its address is in use.
-    return int(memory[-1])
+    addresses = _malloc(8 * (_word(table, at.BUFFERS) + _word(table, at.BINDINGS)))
+    if not addresses:
+        return at.GAVE_UP
+    outcome = at.MISMATCH
+    if not _bind(table, arrays, _word(board, at.NDARRAY), addresses):
+        outcome = _run_steps(table, addresses, workspace, board, members)
+    _free(addresses)
+    return outcome
+
+
+EXPORTS = run, run_blocks, rouse, serve, visit

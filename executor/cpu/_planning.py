@@ -11,13 +11,13 @@ from .._call import PYTHON_CALL_NS
 from .._device import holds_devices
 from .._fusion import fuse
 from .._matmul import split_product
+from .._memory import allocator, arena_allocator
 from .._op import Kind
 from .._program import Program, flatten
 from .._stages import Step, lay_out, steps_of
 from ._compiling import compiles, has_room
 from ._coverage import covers
 from ._lowering import gathers, lower
-from ._memory import allocator, arena_allocator
 from ._table import Table
 
 # Merging ops into compiled loops costs this much for a plan and for each instruction, and saves

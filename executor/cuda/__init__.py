@@ -1,11 +1,11 @@
 """The GPU back end. Importing it loads nothing: CuPy is imported when a `cuda:N` is first named."""
 
-import threading
 from functools import cache
 
 from .._device import Device
+from .._locks import RLock
 
-_opening = threading.Lock()  # two threads that name a device at once must get the same one
+_opening = RLock()  # two threads that name a device at once must get the same one
 
 
 def open_device(name: str) -> Device:

@@ -43,14 +43,13 @@ class Gpu(Device):
     def finishes_soon(self) -> bool:
         return self._lanes.finish(passes_soon)
 
-    def to_dlpack(self, buffer: Buffer, /, *, copy: bool | None, **options: Any) -> Any:
-        backwards = min(buffer.spec.strides, default=0) < 0  # which PyTorch cannot take
-        if backwards and copy is False:
+    def to_dlpack(self, buffer: Buffer, /, *, copy: bool, **options: Any) -> Any:
+        if not copy and min(buffer.spec.strides, default=0) < 0:  # which PyTorch cannot take
             raise BufferError("a tensor with negative strides cannot be exported without a copy")
 
         def export(lane: Lane) -> Any:
             lane.borrow(shared := buffer)
-            if copy or backwards or buffer.block is None:
+            if copy or buffer.block is None:
                 shared = _copies.copied(lane, buffer, spec_of(buffer.shape, buffer.spec.dtype))
             loan = _Loan()
             weakref.finalize(loan, self._lanes.returned.append, shared.block).atexit = False
@@ -59,7 +58,7 @@ class Gpu(Device):
 
         return self._lanes.pair()[1].run(export)
 
-    def from_dlpack(self, producer: Any, /, *, copy: bool | None) -> tuple[Buffer, Spec]:
+    def from_dlpack(self, producer: Any, /, *, copy: bool) -> tuple[Buffer, Spec]:
         def adopt(lane: Lane) -> Buffer:
             array = cupy.from_dlpack(capsule)
             if array.dtype.kind not in "biufc":

@@ -17,6 +17,7 @@ import attrs
 import cupy
 
 from .._device import serving
+from .._locks import RLock
 from .._spec import Array, Spec
 from . import _driver
 
@@ -87,7 +88,7 @@ class Lane:
             self.stream = cupy.cuda.Stream(non_blocking=True)
         self.last: Any = None  # the event behind all that has been run
         self.graphs: OrderedDict[object, Any] = OrderedDict()
-        self._lock = threading.Lock()  # guards the stream, the graphs and the three below
+        self._lock = RLock()  # guards the stream, the graphs and the three below
         self._ending: Any = None
         self._borrowed = 0  # bytes, over all its calls
         self._held: list[object] = []
@@ -147,7 +148,7 @@ class Lanes:
         self._spare: list[Pair] = []
         self._all: list[Lane] = []
         self._holds: dict[Lane | None, deque[_Hold]] = {}
-        self._lock = threading.RLock()  # guards those four
+        self._lock = RLock()  # guards those four
         self.returned: deque[object] = deque()  # blocks that other libraries may still be reading
 
     def pair(self) -> Pair:
@@ -212,11 +213,14 @@ class Lanes:
                     _driver.record_behind_every_stream(event := new_event())
                 blocks = [self.returned.popleft() for _ in range(count)]
                 self._holds.setdefault(None, deque()).append(_Hold(event, blocks))
-            for lane, holds in tuple(self._holds.items()):
-                while holds and holds[0].until.done:
-                    holds.popleft()
-                if not holds:
-                    del self._holds[lane]
+            self._drop_finished_holds()
+
+    def _drop_finished_holds(self) -> None:
+        for lane, holds in tuple(self._holds.items()):
+            while holds and holds[0].until.done:
+                holds.popleft()
+            if not holds:
+                del self._holds[lane]
 
     def with_memory(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call `function`; and if memory runs out, once more when no stream or graph holds any."""
@@ -232,7 +236,7 @@ class Lanes:
     def _release_all(self) -> None:
         self.release()
         with self._lock:
-            events = [holds[-1].until for holds in self._holds.values() if holds]
+            events = [holds[-1].until for holds in filter(None, self._holds.values())]
             for lane in self._all:
                 lane.graphs = OrderedDict()  # its runner may be using the old one
         for event in events:

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 import trio
 
+from .._locks import RLock
 from . import _messages as m
 from . import _tokens
 from ._addresses import Address, Trust, client_tls
@@ -39,7 +40,7 @@ class SocketLink(Link):
             raise ValueError(f"the timeout must be 0.1 to 1,000,000 seconds, not {timeout}")
         self._address, self._timeout = Address.parse(address), timeout
         self._tls, self.label = client_tls(self._address, tls), str(self._address)
-        self._lock = threading.Lock()  # guards `failure` against `_futures`
+        self._lock = RLock()  # guards `failure` against `_futures`
         self._futures: set[Future[Answer]] = set()
         self._waiters: dict[int, tuple[trio.Event, list[Answer]]] = {}
         self._numbers = (number % (1 << 32) for number in itertools.count(1))

@@ -1,18 +1,18 @@
 """Counting memory against limits. Any thread runs this."""
 
-import threading
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from .._call import Call
+from .._locks import RLock
 from .._op import Kind
 from .._program import Program
 from .._spec import UNKNOWN, Array, Spec, spec_like
 
 ENTRY_BYTES = 512  # about what the objects around a value take, however small it is
-_lock = threading.RLock()  # guards every `used`; a charge can end wherever the collector runs
+_lock = RLock()  # guards every `used`; a charge can end wherever the collector runs
 
 
 class Ledger:
@@ -27,12 +27,15 @@ class Ledger:
         """Raises `MemoryError` unless there is room."""
         with _lock:
             for ledger in self.chain:
-                if nbytes and ledger.used + nbytes > ledger.limit:
-                    raise MemoryError(
-                        f"{nbytes:,} more bytes would take {ledger.owner} past the limit of "
-                        f"{ledger.limit:,}, of which {ledger.used:,} are in use"
-                    )
+                ledger._check_room(nbytes)
             return Charge(self, nbytes)
+
+    def _check_room(self, nbytes: int) -> None:
+        if nbytes and self.used + nbytes > self.limit:
+            raise MemoryError(
+                f"{nbytes:,} more bytes would take {self.owner} past the limit of "
+                f"{self.limit:,}, of which {self.used:,} are in use"
+            )
 
     def hold(self, array: Array) -> "Held":
         """Count an array that exists. Views keep all of their base alive, which counts once."""

@@ -1,9 +1,10 @@
 """What a worker allows its clients."""
 
-import os
 from typing import Any
 
 import attrs
+
+from .._host import usable_memory
 
 MAX_HEADER = 4 << 20
 """Bytes in a message besides its array."""
@@ -24,9 +25,7 @@ MAX_VARIABLES = 4096
 
 
 def _most_of_memory() -> int:
-    if not hasattr(os, "sysconf"):
-        return 16 << 30
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 3 // 4
+    return usable_memory() * 3 // 4
 
 
 def _check(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:

@@ -1,44 +1,49 @@
-"""Beats that need no GIL, on a connection of their own. Importing this loads Numba.
+"""Beats that need no GIL, on a connection of their own. Importing this loads LLVM.
 
 Some calls, such as a user's op or `det` of a matrix with a NaN, keep the GIL while they run, which
 stops the server's loop. Without these beats, every client would then take the worker for frozen.
 """
 
+import ctypes
 import select
 import socket
 import struct
 from contextlib import suppress
 from functools import partial
 
-import numba
-import numpy as np
 import trio
-from numba import types
 
-from .._spec import Array
-from ..cpu._loops import compile_cached
+from ..cpu._llvm import compile_function
 from ._channel import PULSE
 
-_poll = types.ExternalFunction("poll", types.intc(types.uintp, types.uintp, types.intc))
-_write = types.ExternalFunction("write", types.intp(types.intc, types.uintp, types.uintp))
-
-
-def _beat_until_readable(descriptor: int, watched: Array, beat: Array, milliseconds: int) -> None:
-    while True:
-        _write(descriptor, beat.ctypes.data, beat.size)  # the socket never blocks
-        if _poll(watched.ctypes.data, 1, milliseconds) > 0:
-            return
-
-
-_signature = types.void(types.intc, types.uint8[::1], types.uint8[::1], types.intc)
-_native = compile_cached(partial(numba.njit, _signature, nogil=True), _beat_until_readable)
+# Until the socket, which never blocks, is readable: write the beat, and wait.
+_SOURCE = """
+declare i64 @write(i32, ptr, i64)
+declare i32 @poll(ptr, i64, i32)
+define void @main(i32 %descriptor, ptr %watched, ptr %beat, i32 %length, i32 %milliseconds) {
+entry:
+  %size = zext i32 %length to i64
+  br label %again
+again:
+  call i64 @write(i32 %descriptor, ptr %beat, i64 %size)
+  %ready = call i32 @poll(ptr %watched, i64 1, i32 %milliseconds)
+  %is_readable = icmp sgt i32 %ready, 0
+  br i1 %is_readable, label %done, label %again
+done:
+  ret void
+}
+"""
+_INT, _BYTES = ctypes.c_int, ctypes.c_char_p
+_beat_until_readable = ctypes.CFUNCTYPE(None, _INT, _BYTES, _BYTES, _INT, _INT)(
+    compile_function(_SOURCE)
+)
 
 
 async def beat(connection: trio.socket.SocketType, seconds: float, ended: trio.Event) -> None:
     """Until `ended` is set or the peer closes. The socket must stay open until this returns."""
     descriptor = connection.fileno()
-    watched = struct.pack("ihh", descriptor, select.POLLIN, 0)  # a `struct pollfd`
-    arrays = [np.frombuffer(bytearray(data), np.uint8) for data in (watched, PULSE)]
+    pollfd = ctypes.create_string_buffer(struct.pack("ihh", descriptor, select.POLLIN, 0))
+    milliseconds = int(min(seconds, 3600) * 1000)
 
     async def stop_the_thread() -> None:
         try:
@@ -49,6 +54,6 @@ async def beat(connection: trio.socket.SocketType, seconds: float, ended: trio.E
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(stop_the_thread)
-        run = partial(_native, descriptor, *arrays, int(min(seconds, 3600) * 1000))
+        run = partial(_beat_until_readable, descriptor, pollfd, PULSE, len(PULSE), milliseconds)
         await trio.to_thread.run_sync(run, limiter=trio.CapacityLimiter(1))
         nursery.cancel_scope.cancel()

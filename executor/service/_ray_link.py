@@ -1,6 +1,5 @@
 """A `Link` to a Ray actor. Runners and clients call it, and a thread of Ray's gives the answers."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -17,6 +16,7 @@ from ray.exceptions import (
     RayTaskError,
 )
 
+from .._locks import RLock
 from . import _messages as m
 from ._errors import rebuild
 from ._limits import WorkerLimits
@@ -32,8 +32,8 @@ class RayLink(Link):
         if not ray.is_initialized():
             raise ConnectionError("Ray was shut down")
         self.label = "ray"
-        self._lock = threading.Lock()  # guards `failure` against `_futures`
-        self._calling = threading.Lock()  # no call to Ray is under way once `close` has had it
+        self._lock = RLock()  # guards `failure` against `_futures`
+        self._calling = RLock()  # no call to Ray is under way once `close` has had it
         self._futures: set[Future[Any]] = set()
         actor_class: Any = ray.remote(
             max_restarts=0,  # a new process would give old ids to new values

@@ -4,14 +4,15 @@ import os
 import signal
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import ray
 
-_lock = threading.Lock()  # guards the three below
+from .._locks import RLock
+
+_lock = RLock()  # guards the three below
 _users = 0
 _address: str | None = None
 _undo = ExitStack()

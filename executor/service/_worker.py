@@ -20,6 +20,8 @@ from .. import cpu
 from .._ambient import quiet
 from .._checks import check_size
 from .._encoding import decode_dtype
+from .._executor import Executor
+from .._float_mode import in_default_mode
 from .._program import Body
 from .._spec import Array, Spec, spec_like, spec_of
 from . import _messages as m
@@ -40,7 +42,7 @@ class Offer(Protocol):
 
     def describe(self) -> m.Described: ...
     def bind(self, specs: Sequence[Spec]) -> tuple[Body, list[Spec]]: ...
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]: ...
+    def __call__(self, arrays: Sequence[Array], executor: Executor) -> list[Array]: ...
 
 
 class Worker:
@@ -101,6 +103,7 @@ class Session:
         self._ids, self._started, self._closed = itertools.count(1), time.monotonic(), False
         # The system shares the cores among threads, so each client gets equally many.
         self._turns = threading.Semaphore(max(cpu.num_threads(), _MIN_TURNS))
+        self._calls: set[Executor] = set()  # one for each call of a graph that is under way
         self.counts: Counter[str] = Counter()
 
     def admit(self, request: m.AnyRequest, nbytes: int) -> Charge | m.Failed:
@@ -123,8 +126,10 @@ class Session:
         return self._answer(request, None, patient=False)
 
     def close(self) -> None:
-        """Free everything. Batches that have not started never will."""
+        """Free everything. Batches that have not started never will, and loops stop."""
         self._closed = True
+        for executor in self._calls.copy():
+            executor._abandon()
         self._worker.sessions.pop(self.number, None)
         self._values.clear()
         with self._worker.lock:
@@ -139,7 +144,7 @@ class Session:
     def _answer(self, request: m.AnyRequest, payload: m.Payload, patient: bool) -> Answer | None:
         self._free(request)
         try:
-            answer = quiet().run(self._dispatch, request, payload, patient)
+            answer = quiet().run(in_default_mode, self._dispatch, request, payload, patient)
         except _NotQuickError:
             return None
         except BaseException as error:  # an operator's op may raise anything
@@ -305,9 +310,14 @@ class Session:
         offer, inputs = self._offer(request.name), list(map(self._operand, request.inputs))
         body, results = offer.bind([spec_of(x.spec.shape, x.spec.dtype) for x in inputs])
         copies = [spec for spec in (*results, *(x.spec for x in inputs)) if not spec.contiguous]
-        with self._turn(np.inf):
-            _room = self._ledger.reserve(peak_bytes(body.program) + sum(x.nbytes for x in copies))
-            return self._keep(offer([np.asarray(x.array, order="C") for x in inputs]))
+        self._calls.add(executor := Executor("served graph", mode="sync"))
+        try:
+            with self._turn(np.inf):
+                nbytes = peak_bytes(body.program) + sum(spec.nbytes for spec in copies)
+                _room = self._ledger.reserve(nbytes)
+                return self._keep(offer([np.asarray(x.array, order="C") for x in inputs], executor))
+        finally:
+            self._calls.remove(executor)
 
 
 class _Counted(np.ndarray[Any, np.dtype[np.uint8]]):

@@ -2,9 +2,6 @@
 
 import asyncio
 import gc
-import subprocess
-import sys
-import textwrap
 import threading
 import time
 from concurrent.futures import Future
@@ -113,17 +110,3 @@ def no_collector():
     gc.disable()
     yield
     gc.enable()
-
-
-@pytest.fixture
-def script(tmp_path):
-    """Run Python source, after some common imports, in a new process."""
-
-    def run(source):
-        path = tmp_path / "script.py"
-        imports = "import os, signal, sys, threading, time, numpy as np, eagerly as eg"
-        path.write_text(imports + textwrap.dedent(source))
-        command = [sys.executable, "-u", str(path)]
-        return subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
-
-    return run

@@ -276,14 +276,12 @@ def test_a_submit_raises_exactly_the_limit_after_the_failing_node(limit, settled
     assert ex.submit(int).result() == 0
 
 
-def test_each_failure_keeps_its_own_distance():
+def test_an_earlier_failure_keeps_its_own_distance_after_a_later_one_is_caught():
     with eg.Executor(in_flight_limit=4):
-        x, first = eg.asarray(1), bad_take()
-        x + 1
-        eg.wait([bad_take()])
+        x, _ = eg.asarray(1), bad_take()
         with pytest.raises(IndexError):
-            first.numpy()
-        for _ in range(3):
+            bad_take().numpy()
+        for _ in range(2):
             x + 1
         with pytest.raises(IndexError):
             x + 1
@@ -445,3 +443,92 @@ def test_what_a_function_leaves_on_its_worker_does_not_reach_the_next(ex):
     assert ex.submit(lambda: int(eg.asarray(1) + 1)).result() == 2
     with pytest.raises(IndexError):
         stray.numpy()
+
+
+@pytest.mark.parametrize("on_error", ["abort", "continue"])
+@pytest.mark.parametrize("spread", [False, True])
+def test_one_read_delivers_all_the_failures_behind_it(on_error, spread, caplog):
+    executors, log = [eg.Executor(on_error=on_error) for _ in range(1 + spread)], []
+    takes = []
+    for index in 7, 8, 9:
+        with executors[index % len(executors)].scope():
+            takes.append(eg.take(eg.ones(2), index))
+    with executors[0].scope(), pytest.raises(IndexError, match="index 7") as caught:
+        (takes[2] + takes[1] + takes[0]).numpy()
+    assert "index 8" in notes(caught.value) and "index 9" in notes(caught.value)
+    for executor in executors:
+        executor.submit(log.append, 1)
+        executor.close()
+    assert len(log) == len(executors) and not caplog.text
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_failure_that_happens_after_an_earlier_one_was_caught_is_logged(
+    ex, gate, caplog, is_read
+):
+    shut, first, log = gate(ex), bad_take(), []
+    with ex.scope():
+        total = eg.zeros(3)
+        total += bad_take()
+        second = bad_take()
+    skipped = ex.submit(log.append, "before")
+    with pytest.raises(IndexError):
+        first.numpy()
+    runs = ex.submit(log.append, "after")
+    shut.open()
+    runs.result()
+    if is_read:
+        with pytest.raises(IndexError):
+            second.numpy()
+    ex.sync()
+    assert (log, skipped.status.code, total.tolist()) == (["after"], eg.Code.ABORTED, [0] * 3)
+    assert caplog.text.count("nobody saw it") == 2 - is_read
+
+
+def test_a_client_that_keeps_catching_failures_remembers_few(gate):
+    gate(eg.Executor())
+    for _ in range(200):
+        with pytest.raises(IndexError):
+            bad_take().numpy()
+    assert len(eg._clients.current_client().catches) < 20
+
+
+def test_a_superseded_failure_is_logged_even_if_it_became_a_note(ex, caplog):
+    x, bad = eg.asarray([1.0]), eg.asarray([9])
+    with ex.scope():
+        first, second = eg.take(x, bad), eg.take(x, bad + 1)
+    eg.wait([second])
+    with pytest.raises(IndexError) as caught:
+        first.numpy()
+    assert "also failed" in "".join(caught.value.__notes__)
+    ex.sync()
+    assert [record.exc_info[1] for record in caplog.records] == [second.exception()]
+
+
+def test_catching_a_superseded_failure_supersedes_what_followed_it(ex, caplog):
+    x, bad = eg.asarray([1.0]), eg.asarray([9])
+    with ex.scope():
+        first, second = eg.take(x, bad), eg.take(x, bad + 1)
+        eg.wait([second])
+        with pytest.raises(IndexError):
+            first.numpy()
+        third = eg.take(x, bad + 2)
+        with pytest.raises(IndexError):
+            second.numpy()
+    assert ex.submit(str, "runs").result() == "runs"
+    ex.sync()
+    assert [record.exc_info[1] for record in caplog.records] == [third.exception()]
+
+
+def test_an_update_by_a_pending_call_s_result_is_readable_after_another_delivery(ex, gate):
+    both, total = eg.function(lambda x: (x + 1, x + 2)), eg.asarray([0.0])
+    with eg.Executor().scope():
+        failed = eg.take(total, eg.asarray([9]))
+    shut = gate(ex)
+    with ex.scope():
+        total += both(total)[1]
+    with pytest.raises(IndexError):
+        failed.numpy()
+    assert not total.done()
+    shut.open()
+    assert total.tolist() == [2]

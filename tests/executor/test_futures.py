@@ -2,6 +2,7 @@ import asyncio
 import concurrent.futures as cf
 import gc
 import itertools
+import sqlite3
 import threading
 
 import numpy as np
@@ -179,3 +180,15 @@ def test_map_refuses_mistakes_at_the_call(ex):
             ex.map(*arguments)
     with pytest.raises(ValueError, match="ahead"):
         ex.map(abs, [], ahead=0)
+
+
+def test_all_the_calls_of_a_pool_run_on_one_thread_which_ends_with_it(ex, until):
+    with ex.as_pool() as pool:
+        connection = pool.submit(sqlite3.connect, ":memory:").result()
+        thread, busy = pool.submit(threading.current_thread).result(), threading.Barrier(3)
+        for _ in range(20):
+            others = [each.submit(busy.wait) for each in (ex, eg.Executor(), eg.Executor())]
+            assert pool.submit(lambda: connection.execute("select 1").fetchone()).result() == (1,)
+            eg.wait(others)
+        pool.submit(connection.close).result()
+    until(lambda: not thread.is_alive())

@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import dataclasses
 import weakref
 
 import numpy as np
@@ -149,3 +150,49 @@ def test_floating_point_errors_are_silent_unless_asked_for_at_submit(ex, gate, g
     assert silent.numpy() == np.inf
     with pytest.raises(FloatingPointError):
         strict.numpy()
+
+
+@dataclasses.dataclass
+class Batch:
+    x: object
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda x: {"x": x}, lambda nest: nest["x"]),
+        (lambda x: ([x], 1), lambda nest: nest[0][0]),
+        (Batch, lambda nest: nest.x),
+        (np.ma.asarray, lambda x: x),
+    ],
+)
+def test_arrays_inside_containers_are_taken_as_they_were_at_submit(ex, gate, pack, unpack):
+    def refills():
+        for value in range(3):
+            buffer[:] = value
+            yield pack(buffer)
+
+    buffer, shut = np.zeros(1), gate(ex)
+    handles = [ex.submit(lambda nest: unpack(nest)[0], nest) for nest in refills()]
+    shut.open()
+    assert [handle.result() for handle in handles] == [0, 1, 2]
+    assert list(ex.map(lambda nest: unpack(nest)[0], refills())) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("item", [np.ones(1), eg.ones(1)])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_what_a_function_does_to_a_container_that_was_copied_is_not_lost(ex, gate, item, is_async):
+    def add(n, results, table, batch):
+        results.append(n)
+        table[n], batch.x = table.pop("old", None), n
+
+    async def add_later(*arguments):
+        add(*arguments)
+
+    results, table, batch, shut = [item], {"x": item, "old": 0}, Batch(item), gate(ex)
+    for n in 1, 2:
+        ex.submit(add_later if is_async else add, n, results, table, batch)
+    shut.open()
+    ex.sync()
+    assert (results[1:], list(table), batch.x) == ([1, 2], ["x", 1, 2], 2)
+    assert results[0] is item is table["x"]

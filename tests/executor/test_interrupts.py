@@ -1,14 +1,18 @@
 """Ctrl-C at every point where Python can raise it: on entering a function, or after a C call."""
 
+import ast
 import contextvars
+import dis
 import inspect
 import itertools
 import os
+import re
 import signal
 import sys
 import threading
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,3 +149,34 @@ def test_what_a_signals_handler_raises_inside_an_op_reaches_the_caller(monkeypat
         signal.signal(signal.SIGTERM, before)
     eg.sync()  # it was no failure of the op
     assert not getattr(caught.value, "__notes__", None)
+
+
+def unprotected_loops(source):
+    """Lines where Ctrl-C can land on a jump that the cleanup around its loop does not cover."""
+    cleaned = set()
+    for node in ast.walk(ast.parse(source)):
+        is_with = isinstance(node, ast.With) and not re.match(
+            r"suppress|trio\.", ast.unparse(node.items[0])
+        )
+        is_try = isinstance(node, ast.Try) and (
+            node.finalbody or "BaseException" in [ast.unparse(x.type) for x in node.handlers]
+        )
+        if is_with or is_try:
+            cleaned.update(range(node.body[0].lineno, node.body[-1].end_lineno + 1))
+    codes = [compile(source, "", "exec")]
+    for code in codes:
+        codes += [x for x in code.co_consts if inspect.iscode(x) and x.co_name != "<genexpr>"]
+        bytecode = dis.Bytecode(code)
+        covered = {at for each in bytecode.exception_entries for at in range(each.start, each.end)}
+        for each in bytecode:
+            loops = each.opname == "JUMP_BACKWARD" and each.argval in covered
+            if loops and each.offset not in covered and each.positions.lineno in cleaned:
+                yield each.positions.lineno
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="earlier Pythons cover every jump")
+def test_no_loop_lets_an_interrupt_skip_its_cleanup():
+    folders = [Path(package.__file__).parent for package in (eg, eg.ops, eg.gradients)]
+    paths = [path for folder in folders for path in folder.rglob("*.py")]
+    found = {path: sorted(set(unprotected_loops(path.read_bytes()))) for path in paths}
+    assert {path: lines for path, lines in found.items() if lines} == {}

@@ -207,3 +207,32 @@ def test_views_of_one_array_count_once_toward_the_byte_limit():
         finally:
             gate.set()
     assert total.numpy().tolist() == [10] * 990
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda ex, chunk: ex.submit(len, eg.asarray(chunk)[0]),
+        lambda ex, chunk: ex.submit(len, [chunk]),
+        lambda ex, chunk: ex.submit(len, {"x": eg.asarray(chunk)}),
+    ],
+)
+def test_the_byte_limit_counts_all_that_a_node_pins(gate, use):
+    ex = eg.Executor(in_flight_bytes=10_000_000)
+    gate(ex)
+    with pytest.raises(eg.QueueFullError), ex.scope(block=False), eg.Executor().scope():
+        for _ in range(11):
+            use(ex, np.zeros((1000, 125)))
+    assert ex.statistics().in_flight > 4 and ex.statistics().in_flight_bytes <= 10_000_000
+
+
+def test_a_small_view_counts_its_base_once_and_for_as_long_as_it_is_read(gate):
+    ex = eg.Executor(in_flight_bytes=1_000_000)
+    rows, other, shut = list(eg.zeros((100, 5000))), eg.zeros((100, 5000))[0], gate(ex)
+    with ex.scope(block=False):
+        totals = [eg.sum(row[:9]) for row in rows[:3]] + [ex.submit(len, rows[0][:0])]
+        with pytest.raises(eg.QueueFullError):
+            eg.sum(other)
+    shut.open()
+    eg.wait(totals), ex.sync()
+    assert ex.statistics().in_flight_bytes == 0

@@ -4,8 +4,8 @@ That one model can predict every outcome is itself the promise: timing changes n
 """
 
 import asyncio
+import math
 import os
-import sys
 import threading
 from contextlib import nullcontext
 
@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import eagerly as eg
 
-SUBMITS = ["function", "coroutine", "op", "failing function", "failing op", "cancel"]
+SUBMITS = ["function", "coroutine", "op", "failing function", "failing op", "join", "cancel"]
 OTHERS = ["read", "read", "sync", "after", "poll"]
 steps = st.tuples(
     st.sampled_from(SUBMITS * 2 + OTHERS), st.integers(0, 1), st.none() | st.integers(0, 3)
@@ -34,6 +34,8 @@ class Fault:
     label: str = ""
     cause: "Fault | None" = None
     delivered: bool = False
+    index: int = 0  # of the step that it began with
+    aborts: bool = False  # the executor of that step does
 
     def matches(self, error):
         return type(error) is self.kind and self.label in str(error)
@@ -43,6 +45,7 @@ class Fault:
 class Stream:
     """What one client has done on one executor."""
 
+    aborts: bool
     expected_effects: list = attrs.Factory(list)
     effects: list = attrs.Factory(list)
     cancelled: list = attrs.Factory(list)  # for each node
@@ -71,8 +74,9 @@ class Client:
         self.world, self.in_task = world, in_task
         self.steps, self.close_at = script
         self.first_label = 1000 * (number + 1)
-        self.streams = [Stream(), Stream()]
+        self.streams = [Stream(on_error == "abort") for _, on_error in world.configurations]
         self.handles = []  # each with its value or its fault
+        self.joined = {}  # by a handle's id, all the faults that have led to it
 
     async def run(self):
         try:
@@ -101,6 +105,15 @@ class Client:
         fitting = [pair for pair in reversed(self.handles) if isinstance(pair[0], kind)]
         return fitting[pick % len(fitting)] if fitting and pick is not None else None
 
+    def catch(self, faults):
+        """Whatever was submitted after these, and fails, no longer comes out on its own."""
+        owed = [fault for stream in self.streams for fault in stream.owed]
+        since = min((fault.index for fault in faults if fault in owed), default=math.inf)
+        for fault in faults:
+            fault.delivered = True
+        for fault in owed:
+            fault.delivered |= fault.aborts and fault.index > since
+
     def queue(self, action, where, label, operand):
         def function(value):
             self.world.observe(where)
@@ -113,6 +126,8 @@ class Client:
             await (asyncio if self.in_task == "asyncio" else trio).sleep(0)
             return function(value)
 
+        if action == "join":
+            return operand[1] + operand[0]
         if action == "op":
             return operand + 1
         if action == "failing op":
@@ -123,10 +138,16 @@ class Client:
     async def submit(self, action, where, pick, label):
         executor, stream = self.world.executors[where], self.streams[where]
         limit, on_error = self.world.configurations[where]
-        is_effect, blame = "op" not in action, stream.owed[:1] if on_error == "abort" else []
+        is_effect = "op" not in action and action != "join"
+        blame = stream.owed[:1] if on_error == "abort" else []
         source = None if action in ("failing op", "cancel") else pick
         operand = self.recent(source, eg.Handle if is_effect else eg.Tensor)
         operand, outcome = operand or (eg.asarray([0]), 0)
+        joined = self.joined.get(id(operand), [])
+        if action == "join":
+            other, its = self.recent(0, eg.Tensor) or (eg.asarray([0]), 0)
+            operand, joined = (operand, other), [*joined, *self.joined.get(id(other), [])]
+            outcome = min(joined, key=lambda fault: fault.index) if joined else outcome + its - 1
         since = stream.cancelled[stream.entered[blame[0]] :] if blame else []
         was_closed = where in self.world.closed
         try:
@@ -139,7 +160,7 @@ class Client:
         except (LookupError, eg.AbortedError) as error:
             assert len(since) >= limit
             assert blame[0].matches(error)
-            blame[0].delivered = True
+            self.catch(blame)
             return
         assert not was_closed
         assert since.count(False) < limit
@@ -148,15 +169,17 @@ class Client:
         if cancelled:
             outcome = Fault(eg.CancelledError)
         elif isinstance(outcome, Fault):
-            known_bad = (outcome.cause or outcome).delivered
-            if is_effect and known_bad:
-                outcome = Fault(outcome.kind, outcome.label)
+            if is_effect and (outcome.cause or outcome).delivered:
+                outcome = Fault(outcome.kind, outcome.label, index=label, aborts=stream.aborts)
         elif is_effect and blame:
             outcome = Fault(eg.AbortedError, cause=blame[0])
         else:
             stream.expected_effects += [label] * is_effect
             kind = KeyError if is_effect else IndexError
-            outcome = Fault(kind, str(label)) if "failing" in action else outcome + 1
+            fault = Fault(kind, str(label), index=label, aborts=stream.aborts)
+            outcome = fault if "failing" in action else outcome + 1
+        if isinstance(outcome, Fault):
+            self.joined[id(handle)] = [outcome, *([] if cancelled else joined)]
         if isinstance(outcome, Fault) and outcome.kind is not eg.CancelledError:
             stream.entered.setdefault(outcome.cause or outcome, len(stream.cancelled))
         stream.cancelled.append(cancelled)
@@ -168,7 +191,7 @@ class Client:
             if isinstance(outcome, Fault):
                 with pytest.raises(outcome.kind, check=outcome.matches):
                     await self.wait(handle)
-                outcome.delivered = outcome.cause is None
+                self.catch([x for x in self.joined[id(handle)] if x.cause is None])
             else:
                 assert await self.wait(handle) == outcome
 
@@ -207,8 +230,7 @@ class Client:
             await awaited() if self.in_task else blocking()
         except (LookupError, eg.AbortedError) as raised:
             error = raised
-        for fault in owed:
-            fault.delivered = True
+        self.catch(owed)
         assert not owed or owed[0].matches(error)
         return None if owed else error
 
@@ -231,14 +253,6 @@ async def under_trio(clients):
 
 async def under_asyncio(clients):
     await asyncio.gather(*(client.run() for client in clients))
-
-
-@pytest.fixture
-def short_switch_interval():
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    yield
-    sys.setswitchinterval(interval)
 
 
 @pytest.mark.usefixtures("short_switch_interval")

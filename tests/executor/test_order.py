@@ -188,10 +188,13 @@ def test_a_tick_leaves_a_burst_alone_and_starts_it_once_it_is_over(monkeypatch):
     _runner.scheduler.token()
     x = eg.asarray(np.ones(1_000_000))
     with eg.Executor() as ex:
-        with LOCK:  # which keeps the real ticks out
+        with monkeypatch.context() as patch:
+            patch.setattr(_runner.scheduler, "_on_tick", lambda: True)  # keeps the real ticks out
             for _ in range(40):
                 x = x + 1
-            _runner._tick()
+            with LOCK:
+                _runner.scheduler.tick_soon()
+                _runner._tick()
             assert ex._queue in _runner.lingering
         finished = threading.Event()
         x.add_done_callback(lambda _: finished.set())

@@ -1,8 +1,11 @@
 """Promise 10, Ctrl-C and fork: what only a process of its own can show."""
 
 import os
+import platform
 import signal
+import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -249,3 +252,115 @@ def test_a_child_can_call_a_function_that_was_being_traced_at_fork(script, relax
         assert os.waitpid(child, 0)[1] == 0
     """)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@posix_only
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_child_of_multiprocessing_finishes_its_work_and_reports_its_failures(script, method):
+    done = script(f"""
+        import multiprocessing
+        def slowly(text):
+            time.sleep(0.1)
+            print(text)
+        def later():
+            time.sleep(0.2)
+            eg.Executor().submit(slowly, "thread")
+        def child():
+            eg.Executor().submit(slowly, "main")
+            eg.take(eg.ones(1), 5)
+            threading.Thread(target=later).start()
+        if __name__ == "__main__":
+            process = multiprocessing.get_context("{method}").Process(target=child)
+            process.start()
+            process.join()
+    """)
+    assert (done.stdout, done.stderr.count("nobody saw it")) == ("main\nthread\n", 1)
+
+
+def test_a_daemon_thread_that_keeps_computing_does_not_hold_up_the_exit(script):
+    done = script("""
+        x, busy = eg.ones((300, 300)), threading.Barrier(3)
+        def compute(step):
+            step(), busy.wait()
+            while True:
+                step()
+        for step in lambda: x @ x + 1, lambda: eg.Executor().submit(lambda: eg.sum(x @ x)):
+            threading.Thread(target=compute, args=[step], daemon=True).start()
+        busy.wait()
+        eg.Executor().submit(lambda: (time.sleep(0.1), print("owed")))
+    """)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "owed\n", "")
+
+
+def test_work_of_an_exit_handler_that_runs_after_ours_is_finished(tmp_path):
+    source = """
+        import atexit, time
+        atexit.register(lambda: eg.Executor().submit(lambda: (time.sleep(0.1), print("late"))))
+        import eagerly as eg
+    """
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout == "late\n"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="the option is new in Python 3.14")
+def test_a_thread_that_inherits_its_context_has_its_own_executor(script):
+    done = script(
+        """
+        with eg.Executor("parent") as ex, eg.GradientTape():
+            def child():
+                print(eg.current_executor().name, float(w * w))
+                with ex.scope():
+                    print(eg.current_executor().name)
+            w = eg.Variable(2.0)
+            thread = threading.Thread(target=child)
+            thread.start(), thread.join()
+    """,
+        "-Xthread_inherit_context=1",
+    )
+    assert (done.stdout, done.stderr) == ("default 4.0\nparent\n", "")
+
+
+def test_python_without_the_gil_is_refused():
+    source = "import sys; sys._is_gil_enabled = lambda: False; import eagerly"
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert "ImportError: eagerly needs Python's GIL" in done.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="sets MXCSR")
+@pytest.mark.parametrize("bits", [0x8040, 0x4000], ids=["flush to zero", "round up"])
+def test_a_threads_floating_point_mode_changes_no_result(script, bits):
+    done = script(f"""
+        import ctypes
+        def compute():
+            for x in inputs * 3:
+                y = x.copy()
+                y *= 0.3
+                yield from (each.tobytes() for each in (x * 0.3, y, traced(x)))
+        inputs = [eg.asarray(np.linspace(0, 1e-308, n)) for n in (9, 900_000)]
+        traced = eg.function(lambda x: x * 0.3)
+        expected = [np.multiply(x.numpy(), 0.3).tobytes() for x in inputs * 3 for _ in range(3)]
+        libc, environment = ctypes.CDLL(None), (ctypes.c_uint32 * 8)()
+        libc.fegetenv(environment)
+        environment[7] |= {bits}
+        libc.fesetenv(environment)
+        assert np.multiply(inputs[1].numpy(), 0.3).tobytes() != expected[3]
+        assert list(compute()) == expected
+        libc.fegetenv(environment)
+        assert environment[7] & {bits} == {bits}
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.slow
+def test_a_spawned_child_that_imports_eagerly_with_its_main_module_finishes_its_work(script):
+    done = script("""
+        import multiprocessing
+        def child():
+            eg.Executor().submit(lambda: time.sleep(0.2) or print("saved"))
+        if __name__ == "__main__":
+            process = multiprocessing.get_context("spawn").Process(target=child)
+            process.start()
+            process.join()
+    """)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "saved\n", "")

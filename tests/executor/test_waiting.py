@@ -2,7 +2,9 @@
 
 import asyncio
 import threading
+import time
 
+import anyio
 import numpy as np
 import pytest
 
@@ -306,3 +308,69 @@ def test_a_wait_can_time_out_during_a_callback(ex, gate):
     with pytest.raises(TimeoutError):
         ex.sync(0)
     leave.set()
+
+
+@pytest.mark.parametrize("return_when", ["ALL_COMPLETED", "FIRST_COMPLETED", "FIRST_EXCEPTION"])
+def test_asyncios_wait_takes_handles(ex, gate, return_when):
+    async def main():
+        shut, other = gate(ex), gate(eg.Executor())
+        failing, late = ex.submit(int, "x"), other.handle
+        assert await asyncio.wait([failing, late], timeout=0.001) == (set(), {failing, late})
+        threading.Timer(0.01, shut.open).start()
+        if return_when == "ALL_COMPLETED":
+            other.open()
+        done, _ = await asyncio.wait([failing, late], return_when=return_when)
+        assert done == {failing, *[late] * (return_when == "ALL_COMPLETED")}
+        assert not late._source.callbacks
+        with pytest.raises(ValueError, match="invalid literal"):
+            await failing
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_anyio_sees_a_task_that_awaits_a_handle_as_blocked(ex, gate, backend):
+    async def wait():
+        await shut.handle
+
+    async def main():
+        async with anyio.create_task_group() as group:
+            group.start_soon(wait)
+            await anyio.wait_all_tasks_blocked()
+            shut.open()
+
+    shut = gate(ex)
+    anyio.run(main, backend=backend)
+    assert shut.handle.done()
+
+
+def test_cancelling_a_scope_leaves_what_a_task_from_it_queues_later(ex, gate):
+    async def batcher(requests):
+        await requests.wait()
+        with ex.scope():
+            return ex.submit(int, "2"), eg.ones(1) + 1
+
+    async def main():
+        requests = asyncio.Event()
+        with ex.scope(block=False) as work:
+            task, own = asyncio.create_task(batcher(requests)), ex.submit(int, "1")
+        requests.set()
+        later, tensor = await task
+        work.cancel()
+        shut.open()
+        return own.cancelled(), await later, await tensor
+
+    shut = gate(ex)
+    assert asyncio.run(main()) == (True, 2, 2)
+
+
+def test_a_chain_through_many_executors_starts_each_a_few_times(gate, monkeypatch):
+    starts, drive = [], eg._runner.drive
+    monkeypatch.setattr(eg._runner, "drive", lambda *args: (starts.append(None), drive(*args)))
+    shut = gate(eg.Executor())
+    handle = shut.handle
+    for _ in range(200):
+        handle = eg.Executor().submit(bool, handle)
+        time.sleep(0)
+    shut.open()
+    assert handle.result() is False and len(starts) <= 4 * 200

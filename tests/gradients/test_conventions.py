@@ -205,20 +205,6 @@ def test_a_program_matches_finite_differences(program, dtype):
     eg.check_gradients(program, values[:3], values[3])
 
 
-def test_what_repeated_values_leave_settled_has_its_gradient():
-    def projector(x):
-        vectors = linalg.eigh(x).eigenvectors[:, :2]
-        return vectors @ vectors.T
-
-    def polar_factor(x):
-        u, _, vh = linalg.svd(x)
-        return u @ vh
-
-    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
-    eg.check_gradients(projector, turn * [1, 1, 3] @ turn.T, order=1)
-    eg.check_gradients(polar_factor, turn, order=1)
-
-
 def test_no_rule_waits_for_a_value(gate):
     def everything(x):
         image, y = x[None], x * 1

@@ -46,13 +46,18 @@ def check_reverse(function, x):
 
 
 @at_each_matrix
-def test_a_matrix_function_has_its_gradient(x):
-    check_reverse(by_eigh, x)
-    check_reverse(lambda x: by_svd(x + eg.eye(4)), x)
+@pytest.mark.parametrize("function", [by_eigh, lambda x: by_svd(x + eg.eye(4))])
+def test_a_matrix_function_has_a_nan_gradient(function, x):
+    assert has_nan(eg.grad(lambda x: eg.sum(eg.real(function(x)) * WEIGHTS))(x))
 
 
-@pytest.mark.parametrize("x", [TURN, TURN[:3], TURN[:, :2], TURN * [0, 0, 1, 1] @ OTHER])
-def test_a_function_of_singular_values_has_its_gradient_at_any_shape_and_rank(x):
+def test_only_the_matrices_with_repeated_values_get_nans():
+    gradient = eg.grad(lambda x: eg.sum(by_eigh(x) * WEIGHTS))
+    assert_allclose(gradient(MATRICES["batch"])[1], gradient(MATRICES["batch"][1]))
+
+
+@pytest.mark.parametrize("x", [TURN * [1, 2, 3, 4], (TURN * [1, 2, 3, 4])[:3], DIRECTION[:, :2]])
+def test_a_function_of_distinct_singular_values_has_its_gradient_at_any_shape(x):
     check_reverse(by_svd, x)
 
 
@@ -62,31 +67,25 @@ def test_functions_of_values_alone_have_theirs(x):
     eg.check_gradients(lambda x: eg.sum(eg.exp(linalg.eigvalsh(x))), x, order=1)
 
 
-def test_the_principal_component_is_not_troubled_by_a_null_space():
+def test_the_principal_component_is_not_troubled_by_values_that_differ_by_rounding():
     def explained(x):
         w, v = linalg.eigh(x)
-        return v[:, -1] ** 2 * w[-1] / eg.sum(w)
+        return v[:, -1] ** 2 * w[-1]
 
-    check_reverse(explained, MATRICES["low rank"])
-
-
-@pytest.mark.parametrize("dtype, rtol", [("f8", 1e-9), ("f4", 1e-2)])
-def test_whitening_fewer_samples_than_features_has_its_gradient(dtype, rtol):
-    samples, weights = RNG.normal(size=(5, 30)), RNG.normal(size=(30, 30))
-    covariance = samples.T @ samples / 5
-    w, v = np.linalg.eigh(covariance)
-    roots = np.sqrt(w + 0.1)
-    slopes = -1 / (roots * roots[:, None] * (roots + roots[:, None]))
-    expected = v @ (v.T @ weights @ v * slopes) @ v.T
-
-    def loss(x):
-        return eg.sum(by_eigh((x + x.T) / 2, lambda w: (w + 0.1) ** -0.5) * weights.astype(dtype))
-
-    got = eg.grad(loss)(covariance.astype(dtype))
-    assert_allclose(got, (expected + expected.T) / 2, atol=rtol * abs(expected).max())
+    check_reverse(explained, np.diag([1e-20, 2e-20, 3e-20, 2]))
 
 
+def by_separate_calls(x):
+    v = linalg.eigh(x).eigenvectors
+    return v * eg.exp(linalg.eigvalsh(x)) @ v.T
+
+
+OFF_DIAGONAL = 1 - np.eye(4)
 UNKNOWABLE = {
+    "values and vectors from separate calls": lambda x: eg.sum(by_separate_calls(x) * WEIGHTS),
+    "one element of a logarithm": lambda x: by_eigh(x, eg.log)[1, 0],
+    "even weights at zero": lambda x: eg.sum(by_eigh(x - eg.eye(4), eg.sin)),
+    "no weight on the diagonal, by eig": lambda x: eg.sum(by_eig(x) * OFF_DIAGONAL),
     "one element of a root": lambda x: by_eigh(x, eg.sqrt)[0, 1],
     "the sum of a root": lambda x: eg.sum(by_eigh(x, eg.sqrt)),
     "the sum of a logarithm": lambda x: eg.sum(by_eigh(x, eg.log)),
@@ -104,7 +103,7 @@ def test_a_gradient_that_cannot_be_told_or_does_not_exist_is_nan(function):
     assert has_nan(eg.grad(function)(np.eye(4)))
 
 
-@pytest.mark.parametrize("function", [by_eigh, by_svd, by_eig])
+@pytest.mark.parametrize("function", [by_eigh, by_svd, by_eig, by_separate_calls])
 def test_a_matrix_function_has_a_nan_tangent(function):
     assert has_nan(eg.jvp(function, (np.eye(4),), (DIRECTION,))[1])
 
@@ -130,6 +129,6 @@ def test_second_derivatives_are_nan_even_at_a_minimum(values):
 
 def test_a_graph_of_the_gradient_can_be_saved(tmp_path):
     gradient = eg.grad(lambda x: eg.sum(by_eigh(x) * WEIGHTS))
-    x = eg.asarray(MATRICES["two pairs"])
+    x = eg.asarray(MATRICES["batch"])
     eg.function(gradient).trace(x).save(tmp_path / "graph.safetensors")
     assert_allclose(eg.Graph.load(tmp_path / "graph.safetensors")(x), gradient(x))

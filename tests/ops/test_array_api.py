@@ -45,7 +45,7 @@ def test_every_name_is_there_with_its_signature(name):
 def test_every_array_member_is_there():
     array = type(strict.asarray(0))
     members = {name for name in vars(array) if name[0] != "_" or name.endswith("__")}
-    assert members - set(dir(eg.Tensor)) <= {"__buffer__", "__release_buffer__"}
+    assert members - set(dir(eg.Tensor)) <= {"__annotations__", "__buffer__", "__release_buffer__"}
     for name in ("__array_namespace__", "__dlpack__"):
         assert_accepts_the_same_calls(getattr(eg.Tensor, name), getattr(array, name))
 

@@ -157,6 +157,7 @@ def test_a_thread_that_reads_during_a_write_in_place_gets_a_value_that_stays():
         reader.join(0.01)
         assert not seen
         array += 1
+        return array
 
     call = prepare(ADD, (x, 1), {})[0]
     assert overwrite_now(free_queue(), call, x, write)

@@ -185,3 +185,16 @@ def test_a_handle_needs_a_shape_and_nothing_else_takes_one():
     for given in ([1], eg.ones(1)):
         with pytest.raises(TypeError, match="reshape"):
             eg.asarray(given, shape=())
+
+
+@pytest.mark.parametrize("borrow", [eg.from_dlpack, eg.asarray])
+def test_a_producer_that_would_have_to_copy_cannot_be_borrowed_from(borrow):
+    class Producer:
+        def __dlpack__(self, *, copy=None, **options):
+            if copy is False:
+                raise BufferError("it needs a copy")
+            return np.ones(2).__dlpack__(**options)
+
+    assert borrow(Producer()).tolist() == [1, 1]
+    with pytest.raises(BufferError, match="needs a copy"):
+        borrow(Producer(), copy=False)

@@ -89,3 +89,10 @@ def test_scikit_learn_gives_tensors_that_match_its_numpy_results(outcome, name):
 
 if __name__ == "__main__":
     run_checks()
+
+
+def test_matplotlib_takes_the_columns_of_a_tensor_for_data_sets():
+    from matplotlib.figure import Figure
+
+    counts, _, _ = Figure().subplots().hist(eg.arange(10.0).reshape(5, 2), bins=3)
+    assert counts.shape == (2, 3)

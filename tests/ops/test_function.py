@@ -90,8 +90,9 @@ def test_traces_are_keyed_on_specs_and_python_values():
 def test_the_cache_is_capped_and_the_registry_left_alone():
     traced, runs = counted(lambda n: eg.asarray(n) + 1)
     ops = len(registry)
-    for n in [*range(MAX_TRACES + 1), MAX_TRACES, 0]:
-        assert traced(n).item() == n + 1
+    with pytest.warns(RuntimeWarning, match="keeps being traced"):
+        for n in [*range(MAX_TRACES + 1), MAX_TRACES, 0]:
+            assert traced(n).item() == n + 1
     assert (len(runs), len(registry)) == (MAX_TRACES + 2, ops)
 
 

@@ -271,3 +271,8 @@ def test_a_graph_with_any_field_changed_is_refused_or_keeps_to_its_shapes(saved)
             for result in results if isinstance(results, tuple) else ():
                 assert result.numpy().shape == result.shape
     assert refused > 250
+
+
+def test_a_file_names_the_sources_files_but_not_their_folders(tmp_path):
+    eg.function(lambda x: x + 1).trace(eg.ones(2)).save(tmp_path / "graph")
+    assert eg.Graph.load(tmp_path / "graph").steps[0].origin.filename == "test_graph_files.py"

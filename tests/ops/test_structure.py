@@ -182,3 +182,25 @@ def test_diag_goes_from_a_vector_to_a_matrix_and_back(k):
         np.testing.assert_array_equal(eg.diag(matrix, k).numpy(), vector, strict=True)
     with pytest.raises(ValueError, match="a vector or a matrix"):
         eg.diag(1.0, k)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "xp.isin(numbers * 2**40, numbers[::3] * 2**40)",
+        "xp.isin(numbers, numbers[::3], invert=True)",
+        "xp.isin(numbers * 1j, numbers[:99] * 1j)",
+        "xp.repeat(numbers, 20)",
+        "xp.repeat(xp.tile(numbers, 20), xp.tile(numbers % 3, 20))",
+        "xp.sort(xp.unique_values(numbers))",
+    ],
+)
+def test_what_is_cut_up_to_let_go_of_the_gil_gives_numpys_result(expression):
+    numbers = np.random.default_rng(0).integers(0, 10**6, 300_000)
+    expected = eval(expression, {"xp": np, "numbers": numbers})
+    assert np.array_equal(eval(expression, {"xp": eg, "numbers": eg.asarray(numbers)}), expected)
+
+
+def test_a_long_scatter_adds_every_value():
+    indices = np.random.default_rng(0).integers(0, 99, 600_000)
+    assert np.array_equal(eg.scatter_add(eg.zeros(99, dtype=int), indices, 1), np.bincount(indices))

@@ -109,12 +109,13 @@ class OldConsumer:
 
 def test_dlpack_shares_memory_only_when_asked_and_marked_read_only():
     x = eg.arange(6.0).reshape(2, 3).T
-    for producer in (x, OldConsumer(x), OldConsumer(x, copy=False)):
+    for producer in (x, OldConsumer(x)):
         exported = np.from_dlpack(producer)
         assert exported.tolist() == x.tolist()
         assert not np.shares_memory(exported, x.numpy())
     shared = np.from_dlpack(x, copy=False)
     assert np.shares_memory(shared, x.numpy()) and not shared.flags.writeable
+    assert np.shares_memory(np.from_dlpack(OldConsumer(x, copy=False)), x.numpy())
     with pytest.raises(BufferError, match="device"):
         x.__dlpack__(dl_device=(2, 0))
 

@@ -48,7 +48,7 @@ def test_reads_see_the_writes_before_them(release):
     v += np.float32([1])
     release()
     assert v is same and type(second) is eg.Tensor
-    assert [t.tolist() for t in (first, second, sliced, v)] == [[1, 2], [3, 4], [3], [1, 17]]
+    assert [t.tolist() for t in (first, second, sliced, v)] == [[1, 2], [3, 4], [1], [1, 17]]
 
 
 def test_it_shares_nothing_with_what_it_was_given_or_gave(release):

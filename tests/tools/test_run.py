@@ -1,5 +1,8 @@
 """`eagerly run`."""
 
+import errno
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -60,3 +63,14 @@ def test_bad_input_is_named_and_nothing_is_written(arguments, cause, capsys, tmp
     assert main(["run", *arguments]) == 1
     assert cause in capsys.readouterr().err
     assert not list(tmp_path.glob("output*"))
+
+
+def test_a_full_disk_leaves_all_earlier_results_and_names_the_file(tmp_path, monkeypatch, capsys):
+    assert main(["run", "graph", "x.npy", "-o", "out"]) == 0
+    before = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    np.save("x.npy", X + 1)
+    full = OSError(errno.ENOSPC, "No space left on device")
+    monkeypatch.setattr("os.fsync", Mock(side_effect=[None, full]))
+    assert main(["run", "graph", "x.npy", "-o", "out", "--force"]) == 1
+    assert "output_1.npy: No space left" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before

@@ -75,14 +75,14 @@ def test_a_cast_reports_a_float_that_does_not_fit(compiling, value, at):
     assert run(loop, [values]) is None
 
 
-def test_a_hot_plan_is_merged_in_the_background_and_keeps_its_bits(compiling):
+def test_a_hot_plan_is_merged_in_the_background_and_keeps_its_bits(compiling, until):
     x = eg.asarray(np.linspace(0, 1, 400_000))
     step = eg.function(lambda x: eg.sqrt(x * x + 0.125) / (x - 3) * x - x)
-    first, before = step(x).numpy(), len(compiling._addresses)
+    first, before = step(x).numpy(), len(compiling._llvm.addresses)
     for _ in range(100):
         assert step(x).numpy().tobytes() == first.tobytes()
-        eg.cpu.finish_loading()
-    assert len(compiling._addresses) > before or not compiling.has_room()
+        until(lambda: not eg.cpu._is_busy)
+    assert len(compiling._llvm.addresses) > before
 
 
 def test_merged_loops_that_gather_many_long_rows_stay_within_scratch_memory():

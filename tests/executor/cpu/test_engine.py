@@ -345,3 +345,13 @@ def test_transforms(shape, norm, dtype):
         )
 
     check(transform, draw(shape, dtype))
+
+
+@pytest.mark.parametrize("shape", [(300_000,), (3000,), (30, 100), (2, 150_000)])
+def test_a_product_is_taken_in_sequence(shape, gate):
+    assert eg.warm_up()
+    values = np.repeat([0.99, 1.01], np.prod(shape) // 2).reshape(shape)
+    x, shut = eg.asarray(values), gate()
+    product = eg.prod(x * 1)
+    shut.open()
+    assert product.item() == np.prod(values)

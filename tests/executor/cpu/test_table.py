@@ -28,7 +28,7 @@ def crew():
     assert eg.warm_up()
     from eagerly.cpu._crew import Crew
 
-    return Crew()
+    return Crew(eg.cpu.engine_if_ready().crew.native)
 
 
 def test_a_table_that_fits_runs(crew):

@@ -345,14 +345,14 @@ def test_a_traced_function_replays_as_a_graph_on_new_operands(gpu, calls):
         np.testing.assert_array_equal(result.numpy(), chain(y, m, rate).numpy())
 
 
-def test_dlpack_copies_nothing_either_way(x, cupy, torch):
-    assert cupy.from_dlpack(x).data.ptr == torch.from_dlpack(x).data_ptr() == launched(x)
-    assert cupy.from_dlpack(x, copy=True).data.ptr != launched(x)
+def test_dlpack_shares_memory_only_when_asked(x, cupy, torch):
+    assert cupy.from_dlpack(x, copy=False).data.ptr == launched(x)
+    assert launched(x) not in (cupy.from_dlpack(x).data.ptr, torch.from_dlpack(x).data_ptr())
     for theirs in (cupy.asarray(DATA).reshape(4, -1).T, torch.tensor(DATA).cuda().view(4, -1).T):
-        ours = eg.from_dlpack(theirs)
+        ours = eg.from_dlpack(theirs, copy=False)
         assert ours.device == "cuda:0"
         assert launched(ours) == cupy.from_dlpack(theirs).data.ptr
-        assert launched(eg.from_dlpack(theirs, copy=True)) != launched(ours)
+        assert launched(eg.from_dlpack(theirs)) != launched(ours)
         np.testing.assert_array_equal((ours + 1).numpy(), DATA.reshape(4, -1).T + 1)
         assert eg.from_dlpack(theirs, device="cpu").device == "cpu:0"
 
@@ -369,7 +369,7 @@ def test_dlpack_exports_scalars_views_and_to_the_host(x, gpu, torch):
 def test_dlpack_imports_any_layout_and_refuses_what_no_kernel_can_read(cupy, torch):
     base = cupy.asarray(DATA).reshape(256, -1)
     for theirs in base[::-1, 3::2], base[:0], base[1, 2], cupy.broadcast_to(base[3], base.shape):
-        for copy in None, True:
+        for copy in False, None:
             ours = eg.from_dlpack(theirs, copy=copy)
             np.testing.assert_array_equal(ours.numpy(), theirs.get())
             np.testing.assert_array_equal(
@@ -396,7 +396,7 @@ def test_our_streams_wait_for_a_producers(x, cupy, stall):
         theirs, source = cupy.zeros(DATA.shape, "f4"), cupy.asarray(DATA)
         resume = stall(stream)
         theirs.data.copy_from_device_async(source.data, DATA.nbytes)
-        y = eg.from_dlpack(theirs) + 1
+        y = eg.from_dlpack(theirs, copy=False) + 1
     launched(y)
     resume()
     np.testing.assert_array_equal(y.numpy(), DATA + 1)
@@ -404,7 +404,7 @@ def test_our_streams_wait_for_a_producers(x, cupy, stall):
 
 def test_memory_is_not_reused_while_a_consumer_reads_it(x, cupy, stall):
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        result, shared = cupy.empty(DATA.shape, "f4"), cupy.from_dlpack(x + 1)
+        result, shared = cupy.empty(DATA.shape, "f4"), cupy.from_dlpack(x + 1, copy=False)
         resume = stall(stream)
         result.data.copy_from_device_async(shared.data, DATA.nbytes)
         address = shared.data.ptr

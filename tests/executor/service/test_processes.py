@@ -218,3 +218,33 @@ except KeyboardInterrupt:
         (tmp_path / "gate").unlink()
     assert client.returncode == 0
     assert int(worker.variable("last words").read()) == 42
+
+
+def test_a_write_after_a_lost_call_of_a_graph_is_made(start_server, tmp_path):
+    eg.function(lambda a, b: a + b).trace(*[eg.asarray(DATA)] * 2).save(tmp_path / "add")
+    first = start_server("--graph", f"add={tmp_path / 'add'}")
+    add = first.connect().graph("add")
+    add(DATA, DATA).numpy()
+    first.process.kill()
+    first.process.wait()
+    with pytest.raises(ConnectionError):
+        add(DATA, DATA).numpy()
+    steps = start_server().connect().variable("steps", 0)
+    steps.assign_add(1)
+    eg.sync()
+    assert steps.read().item() == 1
+
+
+def test_a_loop_in_a_shared_graph_ends_with_its_client(start_server, tmp_path):
+    endless = eg.function(lambda i: eg.while_loop(lambda i: i >= 0, lambda i: i + 1, i))
+    endless.trace(eg.asarray(0)).save(tmp_path / "endless")
+    server = start_server("--graph", f"endless={tmp_path / 'endless'}")
+    client = server.connect()
+    result = client.graph("endless")(0)
+    eventually(lambda: server.status()["clients"][0]["running"])
+    client.close()
+    with pytest.raises(ConnectionError):
+        result.numpy()
+    eventually(lambda: server.status()["failures"])
+    server.process.terminate()
+    assert server.process.wait(30) == 0  # so no batch was abandoned

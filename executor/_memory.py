@@ -7,14 +7,15 @@ from functools import partial
 
 import numpy as np
 
-from .._node import count_references
-from .._spec import Array, Spec
+from ._locks import RLock
+from ._node import count_references
+from ._spec import Array, Spec
 
 _MIN_BYTES = 2**18
 _MAX_BYTES = 2**29
 _MAX_BUFFERS = 32
 
-_lock = threading.Lock()  # guards `_buffers`
+_lock = RLock()  # guards `_buffers`
 # In use or not, oldest first. Every array over a buffer holds it as `base`, however it was taken,
 # so a buffer that only this list refers to is one that no user can see.
 _buffers: list[Array] = []
@@ -24,20 +25,22 @@ _starts: dict[int, int] = {}  # by id, how far in the first aligned byte is
 def allocate(spec: Spec, slack: float = 1.25) -> Array:
     """An uninitialised array laid out as `spec`, in a buffer of up to `slack` times its size."""
     nbytes = spec.nbytes + 64
-    if not _MIN_BYTES <= nbytes <= _MAX_BYTES:
+    if not _MIN_BYTES <= nbytes <= _MAX_BYTES or _lock._is_owned():  # as in a signal's handler
         return spec.empty()
     with _lock:
-        counts = count_references(_buffers)
-        for index in reversed(range(len(counts))):
-            if not counts[index] and nbytes <= _buffers[index].size <= nbytes * slack:
-                buffer = _buffers.pop(index)
-                _buffers.append(buffer)
-                break
-        else:
-            buffer = _add(nbytes, [index for index, count in enumerate(counts) if not count])
+        buffer = _find_or_add(nbytes, nbytes * slack)
         start = _starts.get(id(buffer), 0)
     strides = None if spec.contiguous else spec.strides
     return np.ndarray(spec.shape, spec.dtype, buffer, start, strides)
+
+
+def _find_or_add(least: int, most: float) -> Array:
+    counts = count_references(_buffers)
+    for index in reversed(range(len(counts))):
+        if not counts[index] and least <= _buffers[index].size <= most:
+            _buffers.append(_buffers.pop(index))
+            return _buffers[-1]
+    return _add(least, [index for index, count in enumerate(counts) if not count])
 
 
 def allocator(spec: Spec) -> Callable[[], Array]:
@@ -94,4 +97,4 @@ def release() -> None:
 
 def reset_lock() -> None:
     """In a forked child, where the thread that held it is gone."""
-    _lock._at_fork_reinit()  # type: ignore[attr-defined]
+    _lock._at_fork_reinit()

@@ -1,0 +1,199 @@
+"""Nests: lists, tuples, dicts and dataclasses that are compared by value. All else is a leaf."""
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+Children: TypeAlias = dict[Any, Any]
+
+Edit: TypeAlias = Any
+"""A change to a container. For a list: (start, stop, items) for each slice that is replaced. For
+others: the keys that go, and the children that are new.
+"""
+
+_BUILT_IN = (list, tuple, dict)
+
+
+def compares_by_value(kind: Any) -> bool:
+    return kind.__eq__ is not object.__eq__
+
+
+def _is_container(kind: type) -> bool:
+    if issubclass(kind, _BUILT_IN):
+        return True
+    return hasattr(kind, "__dataclass_fields__") and compares_by_value(kind)
+
+
+is_container: Callable[[type], bool] = lru_cache(maxsize=256)(_is_container)
+
+
+def children(item: Any) -> Children | None:
+    """What a container holds, by index, key or attribute; None for a leaf.
+
+    It is a copy, made in one step, since another thread may be adding to the container.
+    """
+    if isinstance(item, list | tuple):
+        return dict(enumerate(item[:]))
+    if isinstance(item, dict):
+        return dict(item)
+    if not is_container(type(item)):
+        return None
+    names = (field.name for field in dataclasses.fields(item) if hasattr(item, field.name))
+    # `__post_init__` may have added attributes that are no fields.
+    return {name: getattr(item, name) for name in names} | getattr(item, "__dict__", {})
+
+
+def refill(container: Any, new: Children) -> Any:
+    """A container like this one, with other children."""
+    kind = type(container)
+    if isinstance(container, list | tuple):
+        if kind in _BUILT_IN or hasattr(kind, "n_fields"):  # a tuple of C's, such as `os.stat`'s
+            return kind(new.values())
+        if isinstance(container, tuple):  # a subclass's constructor may take other arguments
+            refilled: Any = tuple.__new__(kind, new.values())
+        else:
+            list.extend(refilled := list.__new__(kind), new.values())
+        getattr(refilled, "__dict__", {}).update(getattr(container, "__dict__", {}))
+        return refilled
+    try:
+        refilled = copy.copy(container)
+        apply_edit(refilled, ((), new))
+    except (TypeError, AttributeError, RuntimeError):
+        if not isinstance(container, dict):
+            raise
+        return kind(new)  # it is read-only
+    return refilled
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` in new containers, with `change` applied to each leaf."""
+    if type(tree) is list or type(tree) is tuple:
+        return type(tree)([map_leaves(change, child) for child in tree])
+    if (old := children(tree)) is None:
+        return change(tree)
+    return refill(tree, {key: map_leaves(change, child) for key, child in old.items()})
+
+
+def walk(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each leaf in order, with the keys that lead to it."""
+    if (found := children(tree)) is None:
+        yield path, tree
+    for key, child in (found or {}).items():
+        yield from walk(child, (*path, key))
+
+
+def containers(tree: Any) -> Iterator[Any]:
+    """Each container in order, before those that it holds."""
+    if (found := children(tree)) is not None:
+        yield tree
+        for child in found.values():
+            yield from containers(child)
+
+
+def _is_flat(tree: Any) -> bool:
+    """Whether it is the usual list of weights, which needs no walk."""
+    return type(tree) is list and not any(map(is_container, set(map(type, tree))))
+
+
+def leaves(tree: Any) -> list[Any]:
+    if _is_flat(tree):
+        return list(tree)
+    if not is_container(type(tree)):
+        return [tree]
+    return [leaf for _, leaf in walk(tree)]
+
+
+def rebuild(tree: Any, new_leaves: Iterable[Any]) -> Any:
+    """`tree` with other leaves."""
+    if _is_flat(tree):
+        return list(new_leaves)
+    remaining = iter(new_leaves)
+    return map_leaves(lambda _: next(remaining), tree)
+
+
+def leaves_as(tree: Any, other: Any, name: str) -> list[Any]:
+    """What `other` has in the place of each leaf of `tree`. None stands for as many Nones."""
+    if (ours := children(tree)) is None:
+        return [other]
+    if other is None:
+        return [None] * len(leaves(tree))
+    theirs, is_sequence = children(other), isinstance(tree, list | tuple)
+    if (
+        theirs is None
+        or theirs.keys() != ours.keys()
+        or is_sequence != isinstance(other, list | tuple)
+    ):
+        kind = "dict" if isinstance(tree, dict) else type(tree).__name__
+        wanted = (
+            f"list or tuple of length {len(ours)}"
+            if is_sequence
+            else f"{kind} with the keys {list(ours)}"
+        )
+        raise ValueError(f"{name} must be a {wanted}")
+    pairs = ((child, theirs[key], f"{name}[{key!r}]") for key, child in ours.items())
+    return [leaf for pair in pairs for leaf in leaves_as(*pair)]
+
+
+def may_hold(container: Any, leaf_type: Any) -> bool:
+    """Whether a child is a `leaf_type` or a container. It is quick for long lists of numbers."""
+    is_sequence = isinstance(container, list | tuple)
+    items = container[:] if is_sequence else (children(container) or {}).values()
+    return any(issubclass(x, leaf_type) or is_container(x) for x in set(map(type, items)))
+
+
+def replace(
+    tree: Any, leaf_type: Any, change: Callable[[Any], Any], inside: frozenset[int] = frozenset()
+) -> Any:
+    """`tree` with `change` applied to each `leaf_type` in it. Parts with none are not copied."""
+    if isinstance(tree, leaf_type):
+        return change(tree)
+    if id(tree) in inside or not is_container(type(tree)) or not may_hold(tree, leaf_type):
+        return tree
+    old, inside = children(tree) or {}, inside | {id(tree)}  # a container may hold itself
+    new = {key: replace(child, leaf_type, change, inside) for key, child in old.items()}
+    return tree if all(new[key] is child for key, child in old.items()) else refill(tree, new)
+
+
+def edit_since(before: Children, container: Any) -> Edit | None:
+    """How `container` has changed since it had these children, if it has."""
+    now = children(container) or {}
+    gone = tuple([key for key in before if key not in now])
+    new = {
+        key: child for key, child in now.items() if key not in before or before[key] is not child
+    }
+    if not (gone or new):
+        return None
+    if not isinstance(container, list):
+        return gone, new
+    if len(now) == len(before):
+        return [(at, at + 1, [child]) for at, child in new.items()]
+    items, start = list(now.values()), min(new, default=len(now))
+    if start == len(before):  # others may have added to the list since
+        return [(sys.maxsize, sys.maxsize, items[start:])]
+    stop = len(before)
+    while stop > start and len(items) > start and items[-1] is before[stop - 1]:
+        stop -= 1
+        items.pop()
+    return [(start, stop, items[start:])]
+
+
+def apply_edit(container: Any, edit: Edit, change: Callable[[Any], Any] = lambda x: x) -> None:
+    """Make the edit, with `change` applied to each new child."""
+    if isinstance(container, list):
+        for start, stop, items in edit:
+            container[start:stop] = map(change, items)
+        return
+    gone, new = edit
+    if isinstance(container, dict):
+        for key in gone:
+            container.pop(key, None)
+        for key, child in new.items():
+            container[key] = change(child)
+    else:
+        for name in gone:
+            object.__delattr__(container, name)
+        for name, child in new.items():
+            object.__setattr__(container, name, change(child))
