@@ -9,9 +9,9 @@ import attrs
 import numpy as np
 
 from .. import ops
-from .._spec import Array
-from .._trees import leaves, rebuild
-from ..ops._tensor import Tensor
+from .._base import leaves, rebuild
+from .._ir import Array
+from ..ops._core import Tensor
 from ._forward import ForwardAccumulator
 from ._tape import GradientTape, path_to
 

@@ -5,17 +5,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import ops
-from .._ambient import ambient
-from .._trees import leaves, leaves_as, map_leaves, rebuild
-from ..ops._custom import CustomOp
-from ..ops._declare import is_built_in
-from ..ops._symbols import current_tracer
-from ..ops._tensor import Tensor
-from ._backward import differentiate
-from ._log import is_followed, new_log, override, run_again
-from ._primitives import like, zeros_as
-from ._recorder import Recorder, is_inexact
-from ._table import describe, table
+from .._base import leaves, leaves_as, map_leaves, rebuild
+from .._queues import ambient
+from ..ops._array import CustomOp
+from ..ops._core import Tensor, current_tracer, is_built_in
+from ._core import (
+    Recorder,
+    describe,
+    differentiate,
+    is_followed,
+    is_inexact,
+    like,
+    new_log,
+    override,
+    run_again,
+    table,
+    zeros_as,
+)
 from ._tape import as_direction
 
 

@@ -5,16 +5,25 @@ from functools import reduce
 from typing import Any, Self
 
 from .. import ops
-from .._ambient import open_recorders
-from .._op import Attrs, Op
-from .._trees import leaves, leaves_as, rebuild
-from ..ops._device import Unplaced
-from ..ops._dispatch import apply
-from ..ops._tensor import Tensor
-from ._backward import apply_pointwise, differentiate, pull_back, unify
-from ._primitives import after, fit, laid_out_as, like, zeros_as
-from ._recorder import LostGradientError, Recorder, is_inexact
-from ._table import Derivative
+from .._base import leaves, leaves_as, rebuild
+from .._ir import Attrs, Op
+from .._queues import open_recorders
+from ..ops._core import Tensor, Unplaced, apply
+from ._core import (
+    Derivative,
+    LostGradientError,
+    Recorder,
+    after,
+    apply_pointwise,
+    differentiate,
+    fit,
+    is_inexact,
+    laid_out_as,
+    like,
+    pull_back,
+    unify,
+    zeros_as,
+)
 from ._tape import (
     Unconnected,
     as_direction,

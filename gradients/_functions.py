@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import ops
-from .._trees import map_leaves
-from ..ops._tensor import Tensor
+from .._base import map_leaves
+from ..ops._core import Tensor
+from ._core import isolated
 from ._forward import ForwardAccumulator
-from ._primitives import isolated
 from ._tape import GradientTape, Unconnected, check_differentiable, check_unconnected
 
 

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from ..ops._graph import Graph, Value
-from ..ops._graph_passes import simplify
-from ..ops._graph_retracing import Retrace
+from ..ops._graphs import Graph, Value, simplify
+from ..ops._tracing import Retrace
 from ._tape import GradientTape, Unconnected
 
 

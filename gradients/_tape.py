@@ -7,15 +7,11 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 
 from .. import ops
-from .._ambient import enter, leave, open_recorders
-from .._spec import placed, spec_of
-from .._trees import leaves, leaves_as, rebuild, walk
-from ..ops._device import Unplaced
-from ..ops._dispatch import constant
-from ..ops._tensor import Tensor
-from ._backward import Tape
-from ._primitives import Like, after, fit, is_settled, laid_out_as, like, zeros_as
-from ._record import Record
+from .._base import leaves, leaves_as, rebuild, walk
+from .._ir import placed, spec_of
+from .._queues import enter, leave, open_recorders
+from ..ops._core import Tensor, Unplaced, constant
+from ._core import Like, Record, Tape, after, fit, is_settled, laid_out_as, like, zeros_as
 
 Unconnected: TypeAlias = Literal["error", "zeros", "none"]
 

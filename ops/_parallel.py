@@ -13,22 +13,42 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from .. import ops
-from .._call import PART, bind
-from .._completion import as_completed
-from .._device import Device, enlist, find_device, holds_devices
-from .._dropping import release_dropped
-from .._executor import Executor
-from .._handle import wait_for
-from .._op import Kind, Op
-from .._program import Body, Program
-from .._residents import Resident
-from .._spec import UNKNOWN, Array, Shape, Spec, placed, spec_like, spec_of
-from ._conversion import PACK, asarray
-from ._declare import CHEAP, opaque
-from ._device import Unplaced, move
-from ._dispatch import Operand, apply, apply_several, constant
-from ._tensor import Tensor
+from .._api import Executor, as_completed
+from .._devices import Resident, bind
+from .._ir import (
+    PART,
+    UNKNOWN,
+    Array,
+    Body,
+    Device,
+    Kind,
+    Op,
+    Program,
+    Shape,
+    Spec,
+    enlist,
+    find_device,
+    holds_devices,
+    placed,
+    spec_like,
+    spec_of,
+)
+from .._queues import release_dropped
+from .._running import wait_for
+from . import _array as xp
+from ._array import asarray
+from ._core import (
+    CHEAP,
+    PACK,
+    Operand,
+    Tensor,
+    Unplaced,
+    apply,
+    apply_several,
+    constant,
+    move,
+    opaque,
+)
 
 __all__ = ["ParallelDevice"]
 
@@ -84,14 +104,14 @@ class ParallelDevice(Device):
             first, *rest = self._together(x)
             if not first._spec.known:  # or a length of 1 would be broadcast
                 rest = [apply(SHAPED_AS, part, first) for part in rest]
-            total = reduce(getattr(ops, _REDUCERS[how]), rest, first)
+            total = reduce(getattr(xp, _REDUCERS[how]), rest, first)
             return move(total / len(self.components) if how == "mean" else total, self)
 
     def all_gather(self, x: Operand, /, axis: int = 0) -> Tensor:
         """Join the components along `axis`, where their lengths may differ, for each of them."""
         with Unplaced():
             parts = self._together(x)
-            return move((ops.concat if parts[0].ndim else ops.stack)(parts, axis=axis), self)
+            return move((xp.concat if parts[0].ndim else xp.stack)(parts, axis=axis), self)
 
     def broadcast(self, x: Operand, /, root: int = 0) -> Tensor:
         """Give each component the value of component `root`."""

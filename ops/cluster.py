@@ -8,15 +8,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
-from .. import _lifecycle
-from .._device import Device
-from .._locks import RLock
-from .._status import ClosedError
-from ._service import require
+from .._api import _lifecycle
+from .._base import ClosedError, RLock
+from .._ir import Device
+from ._remote import require
 
 if TYPE_CHECKING:
     from ..service._ray_link import RayLink
-    from ._sharing import WorkerDevice
+    from ._remote._sharing import WorkerDevice
 
 __all__ = ["Cluster"]
 
@@ -103,7 +102,7 @@ class Cluster:
 
     def alive(self, worker: Device, /, timeout: float = 10.0) -> bool:
         """Whether it answers in time, which a busy one does. One that was removed does not."""
-        from ._sharing import WorkerDevice
+        from ._remote._sharing import WorkerDevice
 
         if isinstance(worker, WorkerDevice) and worker.link.failure is not None:
             return False
@@ -151,7 +150,7 @@ class Cluster:
 
     def _start(self, count: int, timeout: float, options: dict[str, Any]) -> "list[WorkerDevice]":
         from ..service._ray_link import RayLink
-        from ._sharing import WorkerDevice
+        from ._remote._sharing import WorkerDevice
 
         links: list[RayLink] = []
         deadline = time.monotonic() + timeout

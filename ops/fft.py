@@ -13,17 +13,20 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from .. import ops
-from .._op import Op
-from .._outlines import Lines
-from .._spec import Array, DType, Shape, Spec
-from ._arranging import ROLL
-from ._axes import int_tuple, sorted_axes, with_length
-from ._declare import opaque
-from ._dispatch import Operand, apply
-from ._examples import Example, Sampler
-from ._products import conjugate
-from ._tensor import Tensor
+from .._ir import Array, DType, Lines, Op, Shape, Spec
+from . import _array as xp
+from ._array import ROLL, conjugate
+from ._core import (
+    Example,
+    Operand,
+    Sampler,
+    Tensor,
+    apply,
+    int_tuple,
+    opaque,
+    sorted_axes,
+    with_length,
+)
 
 __all__ = [
     "fft",
@@ -110,7 +113,7 @@ def _opposite(norm: Norm) -> Norm:
 
 
 def _along(op: Op, x: Operand, n: int | None, axis: int, norm: Norm) -> Tensor:
-    x = ops.asarray(x)
+    x = xp.asarray(x)
     axis = normalize_axis_index(axis, x.ndim, op.name)
     n = None if n is None else operator.index(n)
     return apply(op, x, n=n, axis=axis, norm=_OPPOSITE[_opposite(norm)])
@@ -140,21 +143,21 @@ def irfft(
 
 def hfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The real transform of a signal with Hermitian symmetry, given its first half."""
-    return _along(IRFFT, conjugate(ops.asarray(x)), n, axis, _opposite(norm))
+    return _along(IRFFT, conjugate(xp.asarray(x)), n, axis, _opposite(norm))
 
 
 def ihfft(
     x: Operand, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward"
 ) -> Tensor:
     """The inverse of `hfft`."""
-    return ops.conj(_along(RFFT, x, n, axis, _opposite(norm)))
+    return xp.conj(_along(RFFT, x, n, axis, _opposite(norm)))
 
 
 def _over_axes(
     name: str, last: Op, rest: Op, x: Operand, s: Ints, axes: Ints, norm: Norm
 ) -> Tensor:
     """Apply `last` along the last of the axes and `rest` along the others, in NumPy's order."""
-    x = ops.asarray(x)
+    x = xp.asarray(x)
     if axes is None:
         axes = range(x.ndim) if s is None else range(-len(s), 0)
     axes = tuple([normalize_axis_index(axis, x.ndim, name) for axis in int_tuple(axes)])
@@ -163,7 +166,7 @@ def _over_axes(
     if not axes:
         if last is not rest:
             raise ValueError(f"{name} needs at least one axis")
-        return ops.astype(x, np.result_type(x.dtype, 1j))
+        return xp.astype(x, np.result_type(x.dtype, 1j))
     steps = [
         (last if index == len(axes) - 1 else rest, axis, None if s is None else s[index])
         for index, axis in enumerate(axes)
@@ -200,7 +203,7 @@ def _frequencies(
         given = f"n={n}, d={d} and {np.dtype(dtype)}"
         raise ValueError(f"{compute.__name__} needs n > 0, d != 0 and a float dtype, not {given}")
     with np.errstate(all="ignore"):
-        return ops.asarray(compute(n, d), dtype=dtype, device=device)
+        return xp.asarray(compute(n, d), dtype=dtype, device=device)
 
 
 def fftfreq(
@@ -218,7 +221,7 @@ def rfftfreq(
 
 
 def _roll_halves(x: Operand, axes: int | Ints, sign: int) -> Tensor:
-    x = ops.asarray(x)
+    x = xp.asarray(x)
     chosen, shape = sorted_axes("fftshift", axes, x.ndim), x.shape
     return apply(ROLL, x, shift=tuple([sign * (shape[axis] // 2) for axis in chosen]), axis=chosen)
 

@@ -16,20 +16,23 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from .. import ops
-from .._ambient import ambient
-from .._device import CPU
-from .._locks import RLock
-from .._op import Op
-from .._spec import Array, DType, Shape, Spec, spec_of
-from ._axes import int_tuple
-from ._declare import opaque
-from ._device import beside
-from ._dispatch import Operand, apply, constant
-from ._examples import Example, Sampler
-from ._lengths import relaxed_traces
-from ._symbols import current_tracer
-from ._tensor import Tensor
+from .._base import RLock
+from .._ir import CPU, Array, DType, Op, Shape, Spec, spec_of
+from .._queues import ambient
+from . import _array as xp
+from ._core import (
+    Example,
+    Operand,
+    Sampler,
+    Tensor,
+    apply,
+    beside,
+    constant,
+    current_tracer,
+    int_tuple,
+    opaque,
+    relaxed_traces,
+)
 
 __all__ = [
     "Generator",
@@ -195,7 +198,7 @@ def _parameter(
         if low <= value <= high:
             return float(value)
     elif isinstance(value, Tensor) or np.all(np.clip(value, low, high) == value):
-        return ops.astype(value, dtype, copy=False)
+        return xp.astype(value, dtype, copy=False)
     raise ValueError(f"{name} must be from {low} to {high}, not {value}")
 
 
@@ -340,7 +343,7 @@ class Generator:
             bounds = [beside(constant(np.array(bound, dtype))) for bound in (first, last)]
             shape, endpoint = _shape(size), True  # as `high` itself may not fit the dtype
         else:
-            bounds = [ops.asarray(low), ops.asarray(high)]
+            bounds = [xp.asarray(low), xp.asarray(high)]
             if any(bound.dtype.kind not in "iu" for bound in bounds):
                 raise TypeError(f"integers needs integer bounds, not {[b.dtype for b in bounds]}")
             shape = _shape(size, *bounds)
@@ -352,9 +355,9 @@ class Generator:
         """A copy of `x` shuffled along `axis`; or for an integer, `arange(x)` shuffled."""
         if isinstance(x, int | np.integer):
             return self._draw(RANDOM_PERMUTATION, shape=_shape(int(x)), dtype=_INT64)
-        x = ops.asarray(x)
+        x = xp.asarray(x)
         axis = normalize_axis_index(axis, x.ndim, "permutation")
-        return ops.take(x, beside(self.permutation(x.shape[axis]), x), axis=axis)
+        return xp.take(x, beside(self.permutation(x.shape[axis]), x), axis=axis)
 
     def shuffle(self, x: Tensor, axis: int = 0) -> None:
         """Shuffle `x` along `axis`, in place."""
@@ -370,11 +373,11 @@ class Generator:
     ) -> Tensor:
         """Samples of `a` along `axis`, or for an integer of `arange(a)`, with probabilities `p`."""
         if not isinstance(a, int | np.integer):
-            a = ops.asarray(a)
+            a = xp.asarray(a)
             axis = normalize_axis_index(axis, a.ndim, "choice")
             chosen = beside(self.choice(a.shape[axis], size, replace, p), a)
             return a[(*[slice(None)] * axis, chosen)]
-        shape, weights = _shape(size), [] if p is None else [ops.asarray(p)]
+        shape, weights = _shape(size), [] if p is None else [xp.asarray(p)]
         wanted = math.prod(shape)
         if a < (min(wanted, 1) if replace else wanted):
             raise ValueError(f"choice cannot take {wanted} of {a} with replace={replace}")
@@ -391,7 +394,8 @@ def _next_key(generator: Generator) -> Tensor:
     if tracer is not None and (
         tracer.outer or not (generator._seeded and tracer.has_made(generator))
     ):
-        return tracer.key_from(generator)
+        key: Tensor = tracer.key_from(generator)
+        return key
     return constant(np.frombuffer(generator._next_digest(), KEY_DTYPE).copy())
 
 

@@ -10,9 +10,10 @@ import hypothesis
 import pytest
 
 import eagerly as eg
-from eagerly import _cancelling, _failures
-from eagerly._node import LOCK
-from eagerly._waiting import block, deadline_of
+from eagerly._base._locks import LOCK
+from eagerly._queues import _failures
+from eagerly._running import _cancelling
+from eagerly._running._waiting import block, deadline_of
 from tests.clusters import cluster, pytest_runtest_setup  # noqa: F401
 from tests.servers import server, start_server  # noqa: F401
 

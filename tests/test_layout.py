@@ -1,92 +1,175 @@
-"""Which folder may import which, read from the syntax trees."""
+"""Which package may import which, read from the syntax trees."""
 
 import ast
+import graphlib
+import sys
 import tomllib
+from collections import Counter
 from importlib.util import resolve_name
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
+import eagerly as eg
+
 ROOT = Path(__file__).parent.parent
-PACKAGES = {
+FOLDERS = {
     "executor": "eagerly",
     "ops": "eagerly.ops",
     "gradients": "eagerly.gradients",
     "tools": "eagerly.tools",
 }
-LAYERS = list(PACKAGES)  # each may import those before it
-FRONT_DOOR = Path("executor/__init__.py")
+ORDER = """
+    _base _ir _compiler cpu _devices cuda _queues _running _api _profiling service
+    ops._core ops._array ops._state ops.linalg ops.nn ops.fft ops.random ops._numpy ops._graphs
+    ops._tracing ops._parallel ops._transforms ops._remote ops.cluster ops
+    gradients._core gradients._rules gradients
+""".split()  # noqa: SIM905
+"""Each may import those before it."""
+
+FRONT_DOORS = {"eagerly", "eagerly.ops", "eagerly.gradients"}
+SLOW = {
+    *(f"eagerly.cpu.{name}" for name in ("_building", "_engine", "_gufuncs", "_llvm", "_native")),
+    *(f"eagerly.ops.{name}" for name in ("_graphs._files", "_remote._offers", "_remote._sharing")),
+    "eagerly.cuda._gpu",
+    "eagerly.service",
+}
+"""These load a slow or optional library, so no interface has them, and functions import them."""
+
 REGISTRY_READER = Path("tools/benchmarks/every_op.py")
 UNSHIPPED = (Path("tools/benchmarks"), Path("tools/examples"))
-SOURCES = sorted(path.relative_to(ROOT) for top in LAYERS for path in (ROOT / top).rglob("*.py"))
+MAX_FILES = 22
+
+
+def module_of(path):
+    name = ".".join([FOLDERS[path.parts[0]], *path.with_suffix("").parts[1:]])
+    return name.removesuffix(".__init__")
 
 
 def package_of(path):
-    return ".".join([PACKAGES[path.parts[0]], *path.parts[1:-1]])
+    return module_of(path.with_name("__init__.py"))
 
 
-def imported_names(path, source):
-    """Dotted names of what is imported, inside functions and `TYPE_CHECKING` blocks too."""
-    for node in ast.walk(ast.parse(source)):
+SOURCES = sorted(path.relative_to(ROOT) for top in FOLDERS for path in (ROOT / top).rglob("*.py"))
+MODULES = set(map(module_of, SOURCES))
+
+
+class Import(NamedTuple):
+    source: str  # what follows `from` or `import`
+    name: str  # in full
+    place: str  # "head", "foot", "function", "types", or "base" for a class that `extend`s
+
+    @property
+    def module(self):
+        return self.name if self.name in MODULES else self.source
+
+
+def imports_of(path, text=None):
+    def visit(node, place):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from (Import(each.name, each.name, place) for each in node.names)
         elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package_of(path))
-            yield from (f"{module}.{alias.name}" for alias in node.names)
+            source = resolve_name("." * node.level + (node.module or ""), package_of(path))
+            yield from (Import(source, f"{source}.{each.name}", place) for each in node.names)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            place = "function"
+        elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            place = "base" if "Extended" in "".join(map(ast.unparse, node.orelse)) else "types"
+        for child in ast.iter_child_nodes(node):
+            yield from visit(child, place)
+
+    place = "head"
+    for node in ast.parse(text or (ROOT / path).read_bytes()).body:
+        yield from visit(node, place)
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            place = "foot"
 
 
-def layer_of(name):
-    """The folder behind a name under `eagerly`; None if only the front door has it."""
-    child = [*name.split("."), ""][1]
-    if child in LAYERS:
-        return child
-    inner = {path.parts[1].removesuffix(".py") for path in SOURCES if path.parts[0] == "executor"}
-    return "executor" if child in inner else None
+def room_of(module):
+    rooms = [room for room in ORDER if f"{module}.".startswith(f"eagerly.{room}.")]
+    return max(rooms, key=len, default=None)
 
 
-def is_allowed(path, name):
-    top, layer = path.parts[0], layer_of(name)
-    if name.split(".")[0] != "eagerly":
-        # By their folders' names, the layers would be imported a second time.
-        return name.split(".")[0] not in LAYERS or (top == "tools" and name.startswith("tools."))
-    if path == FRONT_DOOR:
-        return layer != "tools"
-    if top == "tools":
-        return layer == "tools" or path == REGISTRY_READER or (layer is None and "._" not in name)
-    return layer is not None and LAYERS.index(layer) <= LAYERS.index(top)
+def is_slow(module):
+    return any(f"{module}.".startswith(f"{each}.") for each in SLOW)
 
 
-def violations(path, source):
-    return [name for name in imported_names(path, source) if not is_allowed(path, name)]
+def fault_in(path, each):
+    importer, top = module_of(path), each.source.partition(".")[0]
+    if top != "eagerly":
+        if top in FOLDERS and not (top == "tools" == path.parts[0]):
+            return "by its folder's name, a package is imported a second time"
+        is_standard = top in sys.stdlib_module_names or top in ("attrs", "numpy")
+        is_late = each.place in ("foot", "function") and path.parts[0] != "tools"
+        return "late" if is_standard and is_late and top not in ("fcntl", "ssl") else None
+    if path.parts[0] == "tools":
+        is_public = "._" not in each.name and room_of(each.name) is None
+        is_own = each.name.startswith("eagerly.tools")
+        return None if is_public or is_own or path == REGISTRY_READER else "private"
+    if each.place == "foot" or (each.place == "function" and not is_slow(each.module)):
+        return "late"
+    here, there = room_of(importer), room_of(each.module)
+    if importer == "eagerly" or each.place == "base":
+        return None if there else "upward"
+    if there is None or ORDER.index(there) > ORDER.index(here):
+        return "upward"
+    is_inside = here == there or importer in FRONT_DOORS or is_slow(each.module)
+    return None if is_inside or each.source in (f"eagerly.{there}", *FRONT_DOORS) else "private"
 
 
-def test_imports_follow_the_layers():
-    assert FRONT_DOOR in SOURCES
-    found = {str(path): violations(path, (ROOT / path).read_bytes()) for path in SOURCES}
-    assert {path: names for path, names in found.items() if names} == {}
+def test_imports_go_down_the_order_through_interfaces():
+    assert len(SOURCES) > 200
+    faults = {
+        f"{path}: {each.name}": fault
+        for path in SOURCES
+        for each in imports_of(path)
+        if (fault := fault_in(path, each))
+    }
+    assert faults == {}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    needs = {
+        module_of(path): {each.module for each in imports_of(path) if each.place == "head"}
+        for path in SOURCES
+    }
+    assert set(graphlib.TopologicalSorter(needs).static_order()) >= MODULES
 
 
 @pytest.mark.parametrize(
-    ("path", "source"),
+    ("path", "source", "fault"),
     [
-        ("executor/_node.py", "from .ops import Tensor"),
-        ("executor/_node.py", "from . import Executor"),
-        ("executor/cpu/_plan.py", "def late():\n    from .. import ops"),
-        ("executor/__init__.py", "from .tools import cli"),
-        ("ops/_tensor.py", "from ..gradients import grad"),
-        ("ops/_tensor.py", "import eagerly as eg"),
-        ("ops/_tensor.py", "import executor._node"),
-        ("gradients/_tape.py", "from eagerly import tanh"),
-        ("gradients/_tape.py", "import tools.benchmarks"),
-        ("tools/cli.py", "from .._node import Node"),
-        ("tools/examples/embed.py", "from eagerly.ops._dispatch import apply"),
+        ("executor/_queues/_node.py", "from ..ops import Tensor", "upward"),
+        ("executor/_queues/_node.py", "from .. import Executor", "upward"),
+        ("executor/_ir/_op.py", "if TYPE_CHECKING:\n    from .._queues import Node", "upward"),
+        ("executor/_queues/_node.py", "from .._ir._op import Op", "private"),
+        ("executor/_queues/_node.py", "def late():\n    from .._ir import Op", "late"),
+        ("executor/_queues/_node.py", "class Node: ...\nfrom ._queue import Queue", "late"),
+        ("executor/__init__.py", "from .tools import cli", "upward"),
+        ("ops/_core/_tensor.py", "from ... import ops", "upward"),
+        ("ops/_core/_tensor.py", "from .._array import asarray", "upward"),
+        ("ops/_core/_tensor.py", "import executor._ir", "by its folder's name"),
+        ("gradients/_tape.py", "from eagerly import tanh", "upward"),
+        ("tools/cli.py", "from .._queues import Node", "private"),
+        ("tools/examples/embed.py", "from eagerly.ops._core import apply", "private"),
     ],
 )
-def test_a_forbidden_import_is_noticed(path, source):
-    assert violations(Path(path), source)
+def test_a_forbidden_import_is_noticed(path, source, fault):
+    (each,) = imports_of(Path(path), source)
+    assert fault_in(Path(path), each).startswith(fault)
+
+
+def test_no_folder_is_crowded():
+    assert max(Counter(path.parent for path in SOURCES).values()) <= MAX_FILES
 
 
 def test_every_package_is_shipped_but_benchmarks_and_examples():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]
     shipped = [path for path in SOURCES if not any(map(path.is_relative_to, UNSHIPPED))]
     assert set(settings["packages"]) == set(map(package_of, shipped))
+
+
+def test_the_frames_of_every_package_but_the_tools_count_as_eagerly_s():
+    packages = {package_of(path) for path in SOURCES if path.parts[0] != "tools"}
+    assert packages == eg._base.OUR_PACKAGES

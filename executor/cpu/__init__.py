@@ -12,17 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .. import _memory
-from .._fork_guard import own
-from .._host import usable_cores
-from .._locks import RLock
-from .._op import Kind
-from .._program import Program
-from .._threads import spawn
+from .._base import RLock, own, spawn, usable_cores
+from .._ir import Host, Kind, Program, _memory
 from ._loops import numpy_loop
 
 if TYPE_CHECKING:
-    from .._call import Call
+    from .._ir import Call
     from ._engine import Engine
 
 # NumPy keeps the GIL for arrays up to this size, so nothing is gained by planning for them.
@@ -76,6 +71,9 @@ def run(
     if any(call.nbytes > _TINY * 8 for call in calls) and (engine := engine_if_ready()):
         return engine.run(program, inputs, threads, spares)
     return program.interpret(inputs), 0
+
+
+Host.run_on_engine = lambda program, inputs: run(program, inputs, _threads)[0]
 
 
 def run_call(

@@ -15,8 +15,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import platformdirs
 
-from .._files import write_atomically
-from .._fork_guard import own
+from .._base import own, write_atomically
 from . import _llvm
 
 SYMBOL_PREFIX = "eagerly_"

@@ -12,10 +12,8 @@ from itertools import zip_longest
 
 import numpy as np
 
-from .._call import Call
-from .._op import MAPS
-from .._spec import DType
-from .._terms import BOOL, CAST, CONSTANT, OPERAND, SELECT, Term, cast, name_of, operand, where
+from .._compiler import BOOL, CAST, CONSTANT, OPERAND, SELECT, Term, cast, name_of, operand, where
+from .._ir import MAPS, Call, DType
 from . import _llvm
 from ._loops import Loop, is_compilable, numpy_loop
 

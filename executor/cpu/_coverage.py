@@ -5,11 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from .._call import Call
-from .._device import holds_devices
-from .._fusion import MAX_ROW
-from .._op import Kind
-from .._spec import DType, Spec
+from .._compiler import MAX_ROW
+from .._ir import Call, DType, Kind, Spec, holds_devices
 from . import _layout as at
 from ._loops import is_compilable, numpy_loop
 from ._outlined import covers_outline

@@ -17,10 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import _memory
-from .._fork_guard import own
-from .._spec import Array
-from .._threads import spawn
+from .._base import own, spawn
+from .._ir import Array, _memory
 from . import _layout as at
 from . import _llvm
 from ._building import SYMBOL_PREFIX

@@ -6,12 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from .._call import HAND_OFF_NS, Call
-from .._memory import is_private
-from .._program import Body, Program, assign, count_owners
-from .._residents import forget_copies
-from .._spec import Array, spec_like
-from .._stages import Step
+from .._base import forget_copies
+from .._compiler import Step
+from .._ir import (
+    HAND_OFF_NS,
+    Array,
+    Body,
+    Call,
+    Program,
+    assign,
+    count_owners,
+    is_private,
+    spec_like,
+)
 from . import Spares, in_background
 from . import _layout as at
 from ._crew import Crew, Native

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from .. import cpu
-from .._spec import Array, Spec, spec_like
+from .._ir import Array, Spec, spec_like
 from . import _layout as at
 from ._loops import numpy_loop
 from ._table import Grid, Instruction, Operand, Port, Stage, Table

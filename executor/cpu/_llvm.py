@@ -8,8 +8,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from .._fork_guard import own
-from .._locks import RLock
+from .._base import RLock, own
 
 _lock = RLock()  # guards the compiler and `addresses`
 

@@ -10,13 +10,8 @@ from functools import lru_cache, partial
 import attrs
 import numpy as np
 
-from .._call import Call
-from .._fusion import Role, sweep_of
-from .._op import Kind
-from .._program import Program
-from .._spec import DType, Shape, Spec, broadcast_strides
-from .._stages import Lowered
-from .._terms import operand, term_of
+from .._compiler import Lowered, Role, operand, sweep_of, term_of
+from .._ir import Call, DType, Kind, Program, Shape, Spec, broadcast_strides
 from . import _layout as at
 from ._compiling import Gait, compile_loop, compiles, conversion
 from ._coverage import fold_shape, is_sequential

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from .._call import Call
-from .._outlines import Box, Boxes, Lines
-from .._spec import DType, Spec, broadcast_strides
+from .._ir import Box, Boxes, Call, DType, Lines, Spec, broadcast_strides
 from . import _layout as at
 from ._compiling import conversion
 from ._loops import is_compilable, numpy_loop

@@ -7,14 +7,17 @@ from typing import Any
 
 import attrs
 
-from .._call import PYTHON_CALL_NS
-from .._device import holds_devices
-from .._fusion import fuse
-from .._matmul import split_product
-from .._memory import allocator, arena_allocator
-from .._op import Kind
-from .._program import Program, flatten
-from .._stages import Step, lay_out, steps_of
+from .._compiler import Step, fuse, lay_out, steps_of
+from .._ir import (
+    PYTHON_CALL_NS,
+    Kind,
+    Program,
+    allocator,
+    arena_allocator,
+    flatten,
+    holds_devices,
+    split_product,
+)
 from ._compiling import compiles, has_room
 from ._coverage import covers
 from ._lowering import gathers, lower

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from .._matmul import split_product
-from .._program import Program
-from .._spec import broadcast_strides
+from .._ir import Program, broadcast_strides, split_product
 from . import _layout as at
 from ._loops import numpy_loop
 from ._table import Grid, Instruction, Operand, Port, Stage, coalesce

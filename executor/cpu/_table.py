@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from .._spec import DType, Shape, Spec, span
-from .._stages import Binding
+from .._compiler import Binding
+from .._ir import DType, Shape, Spec, span
 from . import _layout as at
 from ._loops import Loop
 

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from .._device import Device
-from .._locks import RLock
+from .._base import RLock
+from .._ir import Device
 
 _opening = RLock()  # two threads that name a device at once must get the same one
 

@@ -7,10 +7,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .._call import bind
-from .._op import Kind, Op
-from .._program import Program
-from .._spec import Array, Spec, spec_like, spec_of
+from .._devices import bind
+from .._ir import Array, Kind, Op, Program, Spec, spec_like, spec_of
 from ._kernels import lower
 from ._streams import Buffer, Lane, new_event, wait
 from ._table import Table

@@ -6,9 +6,7 @@ from typing import Any
 
 import cupy
 
-from .._device import DLPACK_CUDA, Device, find_device
-from .._program import Program
-from .._spec import Array, Spec, spec_of
+from .._ir import DLPACK_CUDA, Array, Device, Program, Spec, find_device, spec_of
 from . import _copies, _running
 from ._streams import Buffer, Lane, Lanes, passes_soon, wait
 

@@ -11,14 +11,19 @@ from itertools import groupby
 
 import attrs
 
-from .._call import Call
-from .._device import holds_devices
-from .._fusion import fuse
-from .._op import MAPS, Kind
-from .._program import Program
-from .._spec import DType, Shape, Spec, broadcast_strides, spec_of
-from .._stages import Lowered
-from .._terms import operand
+from .._compiler import Lowered, fuse, operand
+from .._ir import (
+    MAPS,
+    Call,
+    DType,
+    Kind,
+    Program,
+    Shape,
+    Spec,
+    broadcast_strides,
+    holds_devices,
+    spec_of,
+)
 from ._scalars import Functions, NotCovered, c_type, cast, literal, working
 
 BLOCK = 256

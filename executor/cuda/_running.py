@@ -9,14 +9,23 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .._ambient import strict_errstate
-from .._call import PART, Call, view_offset
-from .._device import holds_devices
-from .._matmul import split_product
-from .._op import Kind, registry
-from .._program import Program
-from .._spec import UNKNOWN, Array, Spec, spec_like, spec_of
-from .._stages import Step, lay_out, resolve_views, steps_of
+from .._base import strict_errstate
+from .._compiler import Step, lay_out, resolve_views, steps_of
+from .._ir import (
+    PART,
+    UNKNOWN,
+    Array,
+    Call,
+    Kind,
+    Program,
+    Spec,
+    holds_devices,
+    registry,
+    spec_like,
+    spec_of,
+    split_product,
+    view_offset,
+)
 from ._copies import copied, download, from_cupy, laid_out, to_cupy, upload
 from ._guarded import Guarded, NeedsHost
 from ._kernels import covers, groups_of, lower

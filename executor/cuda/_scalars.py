@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._call import Call
-from .._spec import DType
-from .._terms import BOOL, CAST, CONSTANT, OPERAND, SELECT, Term, operand, term_of
+from .._compiler import BOOL, CAST, CONSTANT, OPERAND, SELECT, Term, operand, term_of
+from .._ir import Call, DType
 
 HALF, FLOAT = np.dtype(np.float16), np.dtype(np.float32)
 

@@ -16,9 +16,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import attrs
 import cupy
 
-from .._device import serving
-from .._locks import RLock
-from .._spec import Array, Spec
+from .._base import RLock
+from .._ir import Array, Spec, serving
 from . import _driver
 
 T = TypeVar("T")

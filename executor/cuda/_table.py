@@ -4,8 +4,8 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from .._spec import Spec
-from .._stages import Binding
+from .._compiler import Binding
+from .._ir import Spec
 from . import _driver
 from ._kernels import Kernel
 from ._streams import Buffer, Lane

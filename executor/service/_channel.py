@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import trio
 
-from .._spec import Array, spec_of
+from .._ir import Array, spec_of
 from ..cpu import allocate
 from ._limits import MAX_HEADER
 from ._messages import Message, Payload

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import trio
 
-from .._locks import RLock
+from .._base import RLock
 from . import _messages as m
 from . import _tokens
 from ._addresses import Address, Trust, client_tls

@@ -3,7 +3,7 @@
 import sys
 from contextlib import suppress
 
-from .._status import add_note
+from .._base import add_note
 from ._messages import Failed
 
 _MAX_TEXT, _MAX_NOTES = 8192, 16

@@ -5,11 +5,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from .._call import Call
-from .._locks import RLock
-from .._op import Kind
-from .._program import Program
-from .._spec import UNKNOWN, Array, Spec, spec_like
+from .._base import RLock
+from .._ir import UNKNOWN, Array, Call, Kind, Program, Spec, spec_like
 
 ENTRY_BYTES = 512  # about what the objects around a value take, however small it is
 _lock = RLock()  # guards every `used`; a charge can end wherever the collector runs

@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from .._host import usable_memory
+from .._base import usable_memory
 
 MAX_HEADER = 4 << 20
 """Bytes in a message besides its array."""

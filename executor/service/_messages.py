@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 import numpy as np
 from msgspec import Meta, Raw, Struct, field, to_builtins
 
-from .._checks import MAX_AXES
-from .._encoding import decode_dtype
-from .._spec import Array, DType, Shape
+from .._devices import MAX_AXES, decode_dtype
+from .._ir import Array, DType, Shape
 from ._limits import MAX_IDS, MAX_INLINE, MAX_OPERANDS, WorkerLimits
 
 VERSION = 1

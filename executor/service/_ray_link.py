@@ -16,7 +16,7 @@ from ray.exceptions import (
     RayTaskError,
 )
 
-from .._locks import RLock
+from .._base import RLock
 from . import _messages as m
 from ._errors import rebuild
 from ._limits import WorkerLimits

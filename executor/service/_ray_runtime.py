@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import ray
 
-from .._locks import RLock
+from .._base import RLock
 
 _lock = RLock()  # guards the three below
 _users = 0

@@ -13,13 +13,11 @@ from functools import lru_cache
 from queue import Empty, SimpleQueue
 from typing import Any, Self, TypeAlias
 
-from .._ambient import strict_errstate
-from .._device import Device, enlist
-from .._dropping import release_dropped
-from .._executor import sync
-from .._program import Program
-from .._residents import Resident
-from .._spec import Array, DType, Shape
+from .._api import sync
+from .._base import strict_errstate
+from .._devices import Resident
+from .._ir import Array, Device, DType, Program, Shape, enlist
+from .._queues import release_dropped
 from . import _messages as m
 from ._errors import rebuild
 from ._limits import MAX_HEADER, MAX_IDS, MAX_INLINE, MAX_PROGRAMS

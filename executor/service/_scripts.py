@@ -12,13 +12,20 @@ from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
-from .._call import PART, Call
-from .._checks import bind_untrusted, check_size
-from .._encoding import decode_slot, decode_step, encode_step
-from .._op import Kind
-from .._program import Instruction, Program
-from .._spec import Array, Spec, spec_like
-from .._steps import Formula, Step, find
+from .._devices import bind_untrusted, check_size, decode_slot, decode_step, encode_step
+from .._ir import (
+    PART,
+    Array,
+    Call,
+    Formula,
+    Instruction,
+    Kind,
+    Program,
+    Spec,
+    Step,
+    find,
+    spec_like,
+)
 from ._ledger import ENTRY_BYTES, Ledger, open_bytes, peak_bytes
 from ._limits import MAX_IDS, MAX_OP_BYTES, MAX_PROGRAM_STEPS, MAX_PROGRAMS
 from ._messages import Script

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from .._spec import Spec
+from .._ir import Spec
 from ._ledger import Held, Ledger
 from ._limits import MAX_VARIABLES
 

@@ -17,13 +17,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import cpu
-from .._ambient import quiet
-from .._checks import check_size
-from .._encoding import decode_dtype
-from .._executor import Executor
-from .._float_mode import in_default_mode
-from .._program import Body
-from .._spec import Array, Spec, spec_like, spec_of
+from .._api import Executor
+from .._base import in_default_mode, quiet
+from .._devices import check_size, decode_dtype
+from .._ir import Array, Body, Spec, spec_like, spec_of
 from . import _messages as m
 from ._errors import describe
 from ._ledger import Charge, Held, Ledger, peak_bytes

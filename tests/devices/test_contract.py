@@ -13,10 +13,10 @@ import pytest
 import trio
 
 import eagerly as eg
-from eagerly._call import PART
-from eagerly._op import registry
-from eagerly.ops._dispatch import apply
-from eagerly.ops._examples import Sampler
+from eagerly._ir._call import PART
+from eagerly._ir._op import registry
+from eagerly.ops._core._dispatch import apply
+from eagerly.ops._core._examples import Sampler
 
 DATA = np.arange(12.0).reshape(3, 4) / 7
 DTYPES = [np.dtype(code) for code in "?bilBffddD"]

@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import eagerly as eg
-from eagerly._device import serving
+from eagerly._ir._device import serving
 
 
 def test_an_unknown_device_raises_at_the_call_and_lists_the_known_ones(logger):

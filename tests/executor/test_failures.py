@@ -10,8 +10,8 @@ import traceback
 import pytest
 
 import eagerly as eg
-from eagerly import _failures
-from eagerly._node import Node
+from eagerly._queues import _failures
+from eagerly._queues._node import Node
 
 
 class Boom(Exception):
@@ -490,7 +490,7 @@ def test_a_client_that_keeps_catching_failures_remembers_few(gate):
     for _ in range(200):
         with pytest.raises(IndexError):
             bad_take().numpy()
-    assert len(eg._clients.current_client().catches) < 20
+    assert len(eg._queues._clients.current_client().catches) < 20
 
 
 def test_a_superseded_failure_is_logged_even_if_it_became_a_note(ex, caplog):

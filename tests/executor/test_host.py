@@ -5,7 +5,7 @@ import os
 import pytest
 
 import eagerly as eg
-from eagerly import _host
+from eagerly._base import _host
 
 V2 = "0::/pod/app\n", "1 0 0:1 / {root} rw - cgroup2 cgroup2 rw\n"
 V1 = (

@@ -18,11 +18,11 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly import _runner
-from eagerly._node import LOCK
-from eagerly._op import Kind, Op
-from eagerly._queue import active
-from eagerly.ops._dispatch import apply
+from eagerly._base._locks import LOCK
+from eagerly._ir._op import Kind, Op
+from eagerly._queues._queue import active
+from eagerly._running import _runner
+from eagerly.ops._core._dispatch import apply
 
 CORE = os.path.dirname(eg.__file__)
 LARGE = eg.asarray(np.ones(100_000))
@@ -33,7 +33,7 @@ def interrupt_at(point, function):
     points = itertools.count()
 
     def profile(frame, event, argument):
-        ours = os.path.dirname(frame.f_code.co_filename) == CORE
+        ours = frame.f_code.co_filename.startswith(CORE)
         can_raise = event in ("call", "c_return") and frame.f_code.co_name != "__del__"
         # A generator is also entered to be closed, where Python would only print the exception.
         if (
@@ -98,7 +98,7 @@ def test_ctrl_c_anywhere_leaves_the_executor_working(scenario, mode, until):
         ex, ran = eg.Executor(mode=mode, in_flight_limit=2), []
 
         def effect(*_, ran=ran):
-            ran.append(eg._ambient.ambient.get().node.seq)
+            ran.append(eg._queues._ambient.ambient.get().node.seq)
 
         context = contextvars.copy_context()
         interrupted = interrupt_at(point, lambda: context.run(scenario, ex, effect))  # noqa: B023
@@ -115,7 +115,7 @@ def test_ctrl_c_anywhere_leaves_the_executor_working(scenario, mode, until):
                 assert ex.submit(int, eg.asarray(1) + 1).result() == 2
         if not interrupted:
             break
-    assert point > 20
+    assert point > 100
 
 
 class Alarm(Exception):
@@ -136,7 +136,9 @@ def test_what_a_signals_handler_raises_inside_an_op_reaches_the_caller(monkeypat
             signal.raise_signal(signal.SIGTERM)
         return x + 1
 
-    monkeypatch.setattr("eagerly._submitting.linger", lambda queue: None)  # so that the reader runs
+    monkeypatch.setattr(
+        "eagerly._running._submitting.linger", lambda queue: None
+    )  # so that the reader runs
     op = Op("interrupted", Kind.OPAQUE, lambda x: x, interrupted)
     function = partial(apply, op)
     function, x = eg.function(function) if traced else function, eg.zeros(size)

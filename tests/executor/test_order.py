@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly import _runner
-from eagerly._node import LOCK
+from eagerly._base._locks import LOCK
+from eagerly._running import _runner
 
 
 def test_nodes_take_effect_and_settle_in_the_order_submitted(ex, gate):
@@ -183,8 +183,12 @@ def test_functions_never_run_on_the_caller_of_an_async_executor(ex):
 
 def test_a_tick_leaves_a_burst_alone_and_starts_it_once_it_is_over(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("eagerly._queue.time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    monkeypatch.setattr("eagerly._runner.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(
+        "eagerly._queues._queue.time", SimpleNamespace(perf_counter=lambda: clock[0])
+    )
+    monkeypatch.setattr(
+        "eagerly._running._runner.time", SimpleNamespace(perf_counter=lambda: clock[0])
+    )
     _runner.scheduler.token()
     x = eg.asarray(np.ones(1_000_000))
     with eg.Executor() as ex:

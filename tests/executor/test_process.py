@@ -32,7 +32,7 @@ def test_importing_starts_no_thread_and_use_changes_nothing_process_wide(script)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_thousand_idle_executors_hold_no_thread_or_descriptor(script):
     done = script("""
-        from eagerly._runner import scheduler
+        from eagerly._running._runner import scheduler
         async def nothing(): pass
         eg.Executor().submit(nothing).result()
         descriptors = len(os.listdir("/proc/self/fd"))
@@ -164,7 +164,7 @@ def test_a_child_keeps_the_results_of_the_batch_that_fork_waited_for(script):
         computed, forked, compute = threading.Event(), threading.Event(), _batches.compute
         def compute_and_wait(queue, *rest):
             compute(queue, *rest)
-            eg._runner.computing.discard(queue)
+            eg._running._runner.computing.discard(queue)
             computed.set()
             forked.wait()
         @eg.function
@@ -189,7 +189,7 @@ def test_a_child_keeps_the_results_of_the_batch_that_fork_waited_for(script):
 def test_fork_during_a_threaded_product_on_a_worker(script):
     done = script("""
         import warnings
-        from eagerly._runner import computing
+        from eagerly._running._runner import computing
         warnings.simplefilter("ignore", DeprecationWarning)
         matrix = eg.asarray(np.eye(600))
         for _ in range(3):

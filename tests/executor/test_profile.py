@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly import _probes
+from eagerly._queues import _probes
 
 SMALL, LARGE = eg.asarray(np.ones(4)), eg.asarray(np.ones(300_000))
 NASTY = '</script><!-- <img src=x> "{{data}}" \u2028'

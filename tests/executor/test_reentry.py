@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._node import LOCK
+from eagerly._base._locks import LOCK
 
 LARGE = eg.asarray(np.ones(100_000))
 
@@ -47,7 +47,9 @@ HANDLERS = {
 @pytest.mark.parametrize("name", HANDLERS)
 @pytest.mark.parametrize("limit", [3, 1024])
 def test_a_handler_gets_its_values_wherever_it_interrupts(name, limit, monkeypatch, until):
-    monkeypatch.setattr("eagerly._submitting.linger", lambda queue: None)  # so that the reader runs
+    monkeypatch.setattr(
+        "eagerly._running._submitting.linger", lambda queue: None
+    )  # so that the reader runs
     assert eg.warm_up()
     for point in itertools.count():
         outcomes, log, results, w = [], [], [], eg.Variable(np.zeros(100_000))
@@ -61,7 +63,7 @@ def test_a_handler_gets_its_values_wherever_it_interrupts(name, limit, monkeypat
             )
         assert results == [300_000] and outcomes == [True] * came
         assert log == [1] * (came and name in ("submit", "elsewhere"))
-        until(lambda: not eg._node.ran_ahead)
+        until(lambda: not eg._queues._node.ran_ahead)
         if not came:
             break
     assert point > 100
@@ -199,7 +201,7 @@ def test_a_finalizer_that_a_runner_sets_off_reads_a_later_result(ex, gate):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX signals")
 def test_real_signals_neither_hang_a_reader_nor_leak_a_lock(script):
     done = script("""
-        from eagerly._node import LOCK
+        from eagerly._queues._node import LOCK
         x, seen, armed = eg.asarray(np.ones(50_000)), [], []
         def read(*_):
             seen.append(y.numpy()[0])

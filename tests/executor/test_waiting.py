@@ -365,8 +365,10 @@ def test_cancelling_a_scope_leaves_what_a_task_from_it_queues_later(ex, gate):
 
 
 def test_a_chain_through_many_executors_starts_each_a_few_times(gate, monkeypatch):
-    starts, drive = [], eg._runner.drive
-    monkeypatch.setattr(eg._runner, "drive", lambda *args: (starts.append(None), drive(*args)))
+    starts, drive = [], eg._running._runner.drive
+    monkeypatch.setattr(
+        eg._running._runner, "drive", lambda *args: (starts.append(None), drive(*args))
+    )
     shut = gate(eg.Executor())
     handle = shut.handle
     for _ in range(200):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly.gradients._table import describe, table
-from eagerly.ops._elementwise import COS, MULTIPLY, SIN
-from eagerly.ops._reductions import CUMULATIVE_SUM
+from eagerly.gradients._core._table import describe, table
+from eagerly.ops._array._elementwise import COS, MULTIPLY, SIN
+from eagerly.ops._array._reductions import CUMULATIVE_SUM
 
 X = np.array([[0.3, -1.2], [2.0, 0.7]])
 

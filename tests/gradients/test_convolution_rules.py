@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import eagerly as eg
-from eagerly.ops import _convolution
-from eagerly.ops._convolution import CONV2D
+from eagerly.ops.nn import _convolution
+from eagerly.ops.nn._convolution import CONV2D
 
 
 def draw(seed):

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._op import Kind, registry
-from eagerly.gradients._table import table
-from eagerly.ops._dispatch import apply
-from eagerly.ops._examples import Sampler
+from eagerly._ir._op import Kind, registry
+from eagerly.gradients._core._table import table
+from eagerly.ops._core._dispatch import apply
+from eagerly.ops._core._examples import Sampler
 
 EXAMPLES = int(os.environ.get("EAGERLY_GRADIENT_EXAMPLES", "4"))
 DOUBLES = [np.dtype("d"), np.dtype("D")]

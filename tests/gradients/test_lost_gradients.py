@@ -252,9 +252,11 @@ def test_a_loop_over_rows_copies_the_whole_only_a_few_times(mode, monkeypatch, g
         return eg.sum(h[-1])
 
     whole = []
-    conform = eg._plain.conform
+    conform = eg._ir._plain.conform
     monkeypatch.setattr(
-        eg._plain, "conform", lambda x, spec, op: (whole.append(spec.size), conform(x, spec, op))[1]
+        eg._ir._plain,
+        "conform",
+        lambda x, spec, op: (whole.append(spec.size), conform(x, spec, op))[1],
     )
     w, ex = eg.ones(200), eg.Executor(in_flight_limit=None)
     shut = gate(ex)

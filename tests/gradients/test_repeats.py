@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._op import registry
-from eagerly.gradients import _repeats
-from eagerly.gradients._table import table
-from eagerly.ops._dispatch import apply
-from eagerly.ops._examples import Sampler
+from eagerly._ir._op import registry
+from eagerly.gradients._core import _repeats
+from eagerly.gradients._core._table import table
+from eagerly.ops._core._dispatch import apply
+from eagerly.ops._core._examples import Sampler
 
 REFUSED = {"custom_result"}  # by design, outside a traced function
 OPS = [op for op in registry.values() if op in table and op.example and op.name not in REFUSED]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly.ops import _elementwise
+from eagerly.ops._array import _elementwise
 
 STANDARD = sorted(
     name

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly import _batches
-from eagerly.ops._assigning import free_queue, overwrite_now
-from eagerly.ops._dispatch import prepare
-from eagerly.ops._elementwise import ADD
+from eagerly._running import _batches
+from eagerly.ops._array._elementwise import ADD
+from eagerly.ops._core._assigning import free_queue, overwrite_now
+from eagerly.ops._core._dispatch import prepare
 
 PROGRAMS = [
     "x[1][2] = -1",

@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 
 import eagerly as eg
-from eagerly._op import Kind, registry
+from eagerly._ir._op import Kind, registry
 
 
 def test_by_default_the_result_is_like_the_operands(gate):

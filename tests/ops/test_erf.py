@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 
 import eagerly as eg
-from eagerly.ops._erf import ERF_FLOAT32, GELU_FLOAT32
+from eagerly.ops._array._erf import ERF_FLOAT32, GELU_FLOAT32
 
 EDGES = [-np.inf, -3e38, -4.0, -0.0, 0.0, 1e-42, 4.0, 3e38, np.inf, np.nan]
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._op import registry
-from eagerly.ops._function import MAX_TRACES
+from eagerly._ir._op import registry
+from eagerly.ops._tracing._function import MAX_TRACES
 
 
 @pytest.fixture(params=["eager", "traced"])

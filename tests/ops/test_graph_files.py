@@ -12,14 +12,14 @@ import safetensors.numpy
 from safetensors import safe_open
 
 import eagerly as eg
-from eagerly._checks import bind_untrusted
-from eagerly._encoding import _is_private
-from eagerly._op import registry
-from eagerly._spec import spec_like
-from eagerly.ops._dispatch import apply
-from eagerly.ops._dtypes import DTYPES
-from eagerly.ops._examples import Sampler
-from eagerly.ops._graph_files import _checksum
+from eagerly._devices._checks import bind_untrusted
+from eagerly._devices._encoding import _is_private
+from eagerly._ir._op import registry
+from eagerly._ir._spec import spec_like
+from eagerly.ops._core._dispatch import apply
+from eagerly.ops._core._dtypes import DTYPES
+from eagerly.ops._core._examples import Sampler
+from eagerly.ops._graphs._files import _checksum
 
 FIXTURES = Path(__file__).parent / "fixtures"
 X = np.arange(12.0).reshape(4, 3)
@@ -61,7 +61,9 @@ def every_op():
 
     names = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("eagerly.ops._function.optimize", lambda graph: graph)  # which would fold
+        patch.setattr(
+            "eagerly.ops._tracing._function.optimize", lambda graph: graph
+        )  # which would fold
         traced = eg.function(lambda x: (names.extend(r := program(x)), list(r.values()))[1])
         graph = traced.trace(ROWS)
     return graph.extract(

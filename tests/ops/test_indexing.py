@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eagerly as eg
-from eagerly._spec import UNKNOWN
+from eagerly._ir._spec import UNKNOWN
 
 
 def random_key(rng, shape):

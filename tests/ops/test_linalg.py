@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import eagerly as eg
 from eagerly import linalg
 from eagerly.cpu import _gufuncs
-from eagerly.ops import _factorizations
+from eagerly.ops.linalg import _factorizations
 
 SQUARE = ["cholesky", "det", "eig", "eigh", "eigvals", "eigvalsh", "inv", "slogdet"]
 ANY = ["diagonal", "matrix_norm", "matrix_transpose", "pinv", "qr", "svd", "svdvals", "trace"]

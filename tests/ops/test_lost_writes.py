@@ -180,9 +180,11 @@ def test_a_loop_copies_what_it_writes_to_once(unrolled, monkeypatch):
             state = body(*state)
         return state[1] if unrolled else eg.while_loop(lambda i, _: i < 50, body, (1, start))[1]
 
-    copies, conform = [], eg._plain.conform
+    copies, conform = [], eg._ir._plain.conform
     monkeypatch.setattr(
-        eg._plain, "conform", lambda x, spec, op: (copies.append(op.name), conform(x, spec, op))[1]
+        eg._ir._plain,
+        "conform",
+        lambda x, spec, op: (copies.append(op.name), conform(x, spec, op))[1],
     )
     start = eg.zeros((50, 1000))
     assert eg.function(run)(start)[:, 0].tolist() == list(range(50))

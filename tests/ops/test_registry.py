@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._call import PART, bind
-from eagerly._op import Kind, registry
-from eagerly._spec import UNKNOWN, spec_like
-from eagerly.ops._dispatch import apply, constant
-from eagerly.ops._examples import Sampler
+from eagerly._devices._binding import bind
+from eagerly._ir._call import PART
+from eagerly._ir._op import Kind, registry
+from eagerly._ir._spec import UNKNOWN, spec_like
+from eagerly.ops._core._dispatch import apply, constant
+from eagerly.ops._core._examples import Sampler
 
 DTYPES = [np.dtype(code) for code in "?bhilBHILeffddFD"]
 SMALL_EXAMPLES = 6

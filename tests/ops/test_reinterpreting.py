@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._checks import bind_untrusted
-from eagerly._op import registry
-from eagerly._spec import spec_of
-from eagerly.ops._dispatch import apply
+from eagerly._devices._checks import bind_untrusted
+from eagerly._ir._op import registry
+from eagerly._ir._spec import spec_of
+from eagerly.ops._core._dispatch import apply
 
 Z = (np.arange(12.0) + 1j * np.arange(12.0, 24)).reshape(3, 4)
 

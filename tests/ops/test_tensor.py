@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._spec import spec_of
-from eagerly.ops._tracing import trace
+from eagerly._ir._spec import spec_of
+from eagerly.ops._core._decomposing import trace
 
 
 def test_repr_shows_values_that_are_there():

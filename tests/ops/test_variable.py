@@ -12,8 +12,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import eagerly as eg
-from eagerly import _ambient
-from eagerly._node import Node
+from eagerly._queues import _ambient
+from eagerly._queues._node import Node
 
 
 def failing():

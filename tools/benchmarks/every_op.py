@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 import eagerly as eg
-from eagerly._call import Call
-from eagerly._op import Kind, Op, registry
-from eagerly.ops._dispatch import apply, prepare
-from eagerly.ops._examples import Sampler
+from eagerly._ir._call import Call
+from eagerly._ir._op import Kind, Op, registry
+from eagerly.ops._core._dispatch import apply, prepare
+from eagerly.ops._core._examples import Sampler
 
 from .harness import OURS, Line, Settings, _check, _duration, verdict
 from .one_op import NO_SLOWER, SPLIT, SPLIT_FROM

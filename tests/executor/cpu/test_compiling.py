@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._call import bind
-from eagerly._op import Kind, registry
-from eagerly._spec import spec_of
-from eagerly._terms import operand, term_of
+from eagerly._compiler._terms import operand, term_of
+from eagerly._devices._binding import bind
+from eagerly._ir._op import Kind, registry
+from eagerly._ir._spec import spec_of
 from tests.merging import merging_at_once
 
 UFUNCS = [op for op in registry.values() if op.kind is Kind.ELEMENTWISE and op.ufunc]

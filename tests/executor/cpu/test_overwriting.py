@@ -80,7 +80,9 @@ def test_an_input_that_is_dropped_is_still_read_as_it_was(gate, function, traced
 
 @pytest.mark.parametrize("steps", [1, 2])
 def test_a_signal_that_raises_after_an_update_does_not_repeat_it(monkeypatch, steps):
-    monkeypatch.setattr("eagerly._submitting.linger", lambda queue: None)  # so that the reader runs
+    monkeypatch.setattr(
+        "eagerly._running._submitting.linger", lambda queue: None
+    )  # so that the reader runs
     run = eg.cpu._crew.Crew.run
 
     def run_until_alarm(*arguments):
@@ -99,7 +101,9 @@ def test_a_signal_that_raises_after_an_update_does_not_repeat_it(monkeypatch, st
 
 @pytest.mark.parametrize("steps", [1, 2])
 def test_ctrl_c_never_makes_an_update_happen_twice(monkeypatch, steps):
-    monkeypatch.setattr("eagerly._submitting.linger", lambda queue: None)  # so that the reader runs
+    monkeypatch.setattr(
+        "eagerly._running._submitting.linger", lambda queue: None
+    )  # so that the reader runs
     x, total = eg.asarray(VALUES), 0
     for point in itertools.count():
         points = itertools.count()
@@ -127,13 +131,13 @@ def test_ctrl_c_never_makes_an_update_happen_twice(monkeypatch, steps):
 
 
 def test_a_signal_that_raises_after_an_operator_on_the_caller_does_not_repeat_it(monkeypatch):
-    combine = eg.ops._in_place._combine
+    combine = eg.ops._core._in_place._combine
 
     def combine_until_alarm(*arguments):
         combine(*arguments)
         raise TimeoutError
 
-    monkeypatch.setattr(eg.ops._in_place, "_combine", combine_until_alarm)
+    monkeypatch.setattr(eg.ops._core._in_place, "_combine", combine_until_alarm)
     x = eg.asarray([1.0])
     with pytest.raises(TimeoutError):
         x += 1
@@ -151,7 +155,7 @@ def test_a_write_in_place_leaves_the_layout_that_any_write_does(write):
 
 
 def test_a_tape_keeps_the_version_of_a_variable_that_a_traced_call_replaced(monkeypatch):
-    v, submit = eg.Variable(VALUES), eg.ops._routine.submit
+    v, submit = eg.Variable(VALUES), eg.ops._graphs._routine.submit
 
     @eg.function
     def step():
@@ -166,7 +170,7 @@ def test_a_tape_keeps_the_version_of_a_variable_that_a_traced_call_replaced(monk
         submit(node)
         eg.current_executor().sync()
 
-    monkeypatch.setattr(eg.ops._routine, "submit", submit_after_another_write)
+    monkeypatch.setattr(eg.ops._graphs._routine, "submit", submit_after_another_write)
     with eg.GradientTape() as tape:
         loss = step()
     assert np.all(tape.gradient(loss, v).numpy() == 6)
@@ -205,10 +209,10 @@ def test_fork_waits_for_a_queued_write_in_place(gate, monkeypatch):
     x[:9] = 1
 
     def follow(array, path):
-        held.append(eg._fork_guard.own.lock._is_owned())
+        held.append(eg._base._fork_guard.own.lock._is_owned())
         return array
 
-    monkeypatch.setattr(eg.ops._indexing, "follow", follow)
+    monkeypatch.setattr(eg.ops._array._indexing, "follow", follow)
     shut.open()
     assert x.numpy()[8, 8] == 1
     assert held == [True]

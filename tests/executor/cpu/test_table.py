@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._spec import spec_of
+from eagerly._ir._spec import spec_of
 from eagerly.cpu import _layout as at
 from eagerly.cpu._loops import numpy_loop
 from eagerly.cpu._table import Grid, Instruction, Operand, Port, Stage, Table

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._op import Kind
-from eagerly.ops._dispatch import apply, constant
+from eagerly._ir._op import Kind
+from eagerly.ops._core._dispatch import apply, constant
 from tests.gradients import test_every_rule as rules
 from tests.ops import test_registry as examples
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._handle import wait_for
+from eagerly._running._reading import wait_for
 from tests.servers import eventually
 
 pytestmark = pytest.mark.usefixtures("gpu")

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._call import bind
-from eagerly._op import MAPS, Kind, registry
-from eagerly._program import Program
-from eagerly._spec import spec_of
+from eagerly._devices._binding import bind
+from eagerly._ir._op import MAPS, Kind, registry
+from eagerly._ir._program import Program
+from eagerly._ir._spec import spec_of
 from eagerly.cuda import open_device
 from eagerly.cuda._kernels import covers, groups_of, lower
 from eagerly.cuda._prelude import PRELUDE

@@ -40,7 +40,7 @@ class DirectLink(Link):
 
 @pytest.fixture
 def direct():
-    from eagerly.ops._sharing import WorkerDevice
+    from eagerly.ops._remote._sharing import WorkerDevice
 
     devices = []
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly import _runner
-from eagerly._encoding import encode_step
-from eagerly._op import Kind, registry
-from eagerly._steps import Step
-from eagerly.ops._examples import Sampler
+from eagerly._devices._encoding import encode_step
+from eagerly._ir._op import Kind, registry
+from eagerly._ir._steps import Step
+from eagerly._running import _runner
+from eagerly.ops._core._examples import Sampler
 from eagerly.service import _messages as m
 from eagerly.service import _worker
 from eagerly.service._worker import Worker

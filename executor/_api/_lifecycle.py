@@ -1,0 +1,187 @@
+"""What happens to queued work at `fork` and at exit. The thread that forks or exits runs this."""
+
+import atexit
+import bisect
+import os
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from .. import cpu
+from .._base import LOCK, DeadlockError, _fork_guard, locked
+from .._queues import Event, Failure, Node, _failures, active, ambient, now, on_submit
+from .._running import (
+    CoroutineJob,
+    _cancelling,
+    _runner,
+    block,
+    coroutine_nodes,
+    deadline_of,
+    prerequisites,
+    workers,
+)
+
+
+class _AfterExitHandlers:
+    """`atexit` drops its handlers' arguments once it has run them all, also those after ours."""
+
+    is_armed = False
+
+    def __del__(self) -> None:
+        if self.is_armed:
+            _finish_and_report()
+            _cancelling.cancel(_cancelling.queued_nodes())
+            # No thread may be in compiled code while Python unloads it. So there is no `_resume`.
+            _pause()
+            cpu.stop_threads()
+
+
+def install() -> None:
+    atexit.register(_at_exit, _AfterExitHandlers())
+    _finish_before_child_exits()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_in_child)
+
+
+def _finish_before_child_exits() -> None:
+    """A forked child of `multiprocessing` runs that module's finalizers, and not `atexit`'s."""
+    if (util := sys.modules.get("multiprocessing.util")) is None:
+        return
+
+    def arrange(_: object = None) -> None:
+        util.Finalize(None, _at_child_exit, exitpriority=100)  # before its queues are closed
+
+    # A spawned child imports the main module before it knows of its parent.
+    process = sys.modules["multiprocessing.process"]
+    if process.parent_process() or getattr(process.current_process(), "_inheriting", False):
+        arrange()
+    util.register_after_fork(_finish_before_child_exits, arrange)  # which forgets the finalizers
+
+
+def _at_child_exit() -> None:
+    if not _died_of_ctrl_c():
+        threading._shutdown()  # type: ignore[attr-defined]  # wait for threads, as an exit does
+    _finish_and_report()
+
+
+def _pause() -> None:
+    """Take LOCK, with no import or native kernel under way."""
+    LOCK.acquire()
+    while _runner.computing:
+        time.sleep(0.001)
+    _runner.scheduler.finish_starting()
+    _fork_guard.pause()
+
+
+def _resume() -> None:
+    _fork_guard.resume()
+    LOCK.release()
+
+
+def _in_child() -> None:
+    def inherited(node: Node) -> Failure:
+        error = DeadlockError(f"{node}, was pending at fork and runs only in the parent process")
+        return Failure.unowed(error, node)
+
+    LOCK._at_fork_reinit()
+    _fork_guard.resume()
+    workers.reset()
+    _runner.scheduler.reset()
+    _runner.lingering.clear()
+    _runner.waiting_for_core.clear()
+    cpu.forget_threads()
+    _failures.forget_all()
+    _cancelling.abandon_all(inherited)
+    on_submit.clear()
+    _finish_before_child_exits()
+
+
+def _at_exit(afterwards: _AfterExitHandlers) -> None:
+    afterwards.is_armed = True
+    _finish_and_report()
+
+
+def _finish_and_report() -> None:
+    try:
+        finish_work()
+    except BaseException:
+        _cancelling.cancel(_cancelling.queued_nodes())
+        raise
+    finally:
+        _failures.report(everything=True)
+
+
+class _Owed:
+    """The work that an exit waits for: what is queued, and what that or the exiting thread submits.
+
+    Daemon threads may go on submitting for ever.
+    """
+
+    def __init__(self) -> None:
+        self.marks = deque(queue.mark() for queue in active)
+        self.deadline_for_loops = deadline_of(1)  # a short one's failure should still be logged
+        self._since, self._later, self._thread = now(), set[int](), threading.get_ident()
+
+    def __call__(self, node: Node) -> None:
+        inside = ambient.get().node
+        by_owed_node = inside and (inside.seq < self._since or inside.seq in self._later)
+        if by_owed_node or (inside is None and threading.get_ident() == self._thread):
+            self._later.add(node.seq)
+            self.marks.append(node.queue.mark())
+
+
+def finish_work() -> None:
+    """At exit, wait for all that is queued, or cancel it if the process died of Ctrl-C."""
+    if _died_of_ctrl_c():
+        _cancelling.cancel(_cancelling.queued_nodes())
+        return
+    _runner.catch_up()
+    with LOCK:
+        if not on_submit:
+            on_submit.append(_Owed())
+    owed: Any = on_submit[0]
+    while owed.marks:
+        _strand_coroutines()
+        mark = owed.marks.popleft()
+        block(needed := _without_idle_loops(mark))
+        if needed is not mark:
+            with suppress(TimeoutError):
+                block(mark, owed.deadline_for_loops)
+
+
+@locked
+def _without_idle_loops(mark: Event) -> Event:
+    """`mark`, or if it needs a loop, which may never end, a mark for the last node that matters."""
+    nodes, queue = list(prerequisites([mark])), mark.queue
+    if not any(node.call is not None and node.call.loops for node in nodes):
+        return mark
+    last = max((x.seq for x in nodes if x.queue is queue and _acts_outside(x)), default=0)
+    bisect.insort(queue.marks, earlier := Event(queue, last), key=lambda each: each.seq)
+    queue.advance()
+    return earlier
+
+
+def _acts_outside(node: Node) -> bool:
+    """Whether anyone could tell, after the exit, that `node` has run."""
+    is_remote = node.call is not None and node.call.away and not node.call.prompt
+    return node.call is None or node.call.has_user_code or is_remote or bool(node.callbacks)
+
+
+def _strand_coroutines() -> None:
+    """Cancel the nodes that need a client's event loop, since none will run again."""
+    with LOCK:
+        jobs = {node: node.job for node in coroutine_nodes}
+    stranded = {n: job for n, job in jobs.items() if isinstance(job, CoroutineJob) and job.loop}
+    _cancelling.cancel(stranded)
+    for node, job in stranded.items():
+        job.abandon(node)
+
+
+def _died_of_ctrl_c() -> bool:
+    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(KeyboardInterrupt) is not None
+    return isinstance(error, KeyboardInterrupt)

@@ -1,0 +1,16 @@
+"""Where values live, and binding a call to the device that runs it."""
+
+from ._binding import bind
+from ._checks import COPIED_VIEWS, MAX_AXES, Subgraph, bind_untrusted, check_size
+from ._encoding import (
+    MAX_NESTING,
+    decode_dtype,
+    decode_slot,
+    decode_step,
+    encode_step,
+    expect,
+    with_subgraphs,
+)
+from ._placement import device_for, run_on
+from ._residents import Resident, buffer_on, transfer
+from ._splitting import SplitRun

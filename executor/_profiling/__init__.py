@@ -1,0 +1,1 @@
+"""Reports on what the executors did."""

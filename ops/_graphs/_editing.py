@@ -1,0 +1,222 @@
+"""Making graphs of graphs: refining, extracting and importing."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from ..._ir import LENGTH, Formula, Step, spec_of
+from .._array import GUARD
+from .._core import TensorSpec
+from ._graph import Effect, Graph, Input, Value
+
+
+class Editor:
+    """Builds a graph while walking through the steps of another, `old`.
+
+    Attributes:
+        moved: for slots of `old`, the new ones.
+    """
+
+    def __init__(self, old: Graph) -> None:
+        self.inputs: list[Input] = []
+        self.steps: list[Step] = []
+        self.effects: list[Effect] = []
+        self.labels: dict[int, str] = {}
+        self.begin(old)
+
+    def begin(self, old: Graph) -> None:
+        self.old = old
+        self.moved: dict[int, int] = {}
+        self._counts = [len(self.steps)]  # of new steps, after each number of old ones
+
+    def add_input(self, given: Input) -> int:
+        self.inputs.append(given)
+        return -len(self.inputs)
+
+    def keep_input(self, slot: int, name: str | None = None) -> None:
+        given = self.old.inputs[~slot]
+        self.moved[slot] = self.add_input(attrs.evolve(given, name=name) if name else given)
+
+    def add_step(self, step: Step, label: str | None = None) -> int:
+        if label:
+            self.labels[len(self.steps)] = label
+        self.steps.append(step)
+        return len(self.steps) - 1
+
+    def keep_step(self, at: int, label: str | None = None) -> None:
+        self.moved[at] = self.add_step(self.old.steps[at].moved(self.moved.__getitem__), label)
+
+    def finish_step(self) -> None:
+        self._counts.append(len(self.steps))
+
+    def keep_effects(self, effects: Sequence[Effect]) -> None:
+        moved = self.moved
+        self.effects += [Effect(moved[a], moved[b], self._counts[n]) for a, b, n in effects]
+
+    def graph(self, like: Graph | None = None) -> Graph:
+        """The result, with the outputs, effects and names of `like`; by default, of `old`."""
+        like, move = like or self.old, self.moved.__getitem__
+        self.keep_effects(like.effects)
+        outputs, controls = tuple(map(move, like.outputs)), tuple(map(move, like.controls))
+        parts = tuple(self.inputs), tuple(self.steps), outputs, tuple(self.effects)
+        return Graph(*parts, like.name, like.output_names, controls, self.labels)
+
+
+def refine(graph: Graph, slot: int, shape: Sequence[int | None]) -> Graph:
+    have = graph.spec_of(slot)
+    want = TensorSpec(shape, have.dtype)
+    pairs = list(zip(have.shape, want.shape, strict=False))
+    conflict = f"{graph.name_of(slot)} is {have}, which conflicts with {want}"
+    if len(have.shape) != len(want.shape) or any(None not in p and p[0] != p[1] for p in pairs):
+        raise ValueError(conflict)
+    news = {axis: new for axis, (old, new) in enumerate(pairs) if old is None and new is not None}
+    if news and not graph.specs[slot].known:
+        raise ValueError(f"the lengths of {graph.name_of(slot)} depend on data")
+    resized = {graph.specs[slot].shape[axis]: n for axis, n in news.items()}
+    if slot >= 0:
+        equalities = [Formula("==", Formula(LENGTH, slot, axis), n) for axis, n in news.items()]
+        guards = [Step(GUARD, (("holds", each),), ()) for each in equalities]
+        graph = attrs.evolve(graph, steps=(*graph.steps, *guards))
+    # The sizes at which the graph is held must now agree. Equal ones likely go together.
+    errors = []
+    for together in (False, True):
+        inputs = list(graph.inputs)
+        for index, each in enumerate(inputs):
+            if each.free:
+                lengths = enumerate(each.spec.shape)
+                sizes = [
+                    resized.get(n, n) if together and a in each.free else n for a, n in lengths
+                ]
+                fixed = news if ~index == slot else {}
+                spec = spec_of(
+                    tuple(fixed.get(*pair) for pair in enumerate(sizes)), each.spec.dtype
+                )
+                free = tuple(axis for axis in each.free if axis not in fixed)
+                inputs[index] = attrs.evolve(each, spec=spec, free=free)
+        refined = attrs.evolve(graph, inputs=tuple(inputs))
+        try:
+            refined.check()
+        except (ValueError, IndexError) as error:
+            errors.append(error)
+        else:
+            return refined
+    raise ValueError(f"{conflict} ({errors[-1]}); try refining the arguments") from errors[-1]
+
+
+def extract(
+    graph: Graph,
+    inputs: Sequence[Value],
+    outputs: Sequence[Value] | Mapping[str, Value],
+    controls: Sequence[Value],
+    name: str,
+) -> Graph:
+    starts, kept = graph.slots_of(inputs), graph.slots_of(controls)
+    ends = graph.slots_of(list(outputs.values()) if isinstance(outputs, Mapping) else outputs)
+    effects = tuple(effect for effect in graph.effects if effect.value in kept)
+    editor = Editor(graph)
+    for slot in starts:
+        if slot in editor.moved:
+            raise ValueError(f"{graph.name_of(slot)} is among the inputs twice")
+        free = graph.spec_of(slot).free
+        spec = spec_of(graph.specs[slot].shape, graph.specs[slot].dtype)
+        editor.moved[slot] = editor.add_input(Input(spec, None, graph.name_of(slot), free))
+    needed = {*ends, *kept, *(effect.target for effect in effects)}
+    for at in reversed(range(len(graph.steps))):
+        if at in needed and at not in editor.moved:
+            needed.update(graph.steps[at].operands, graph.steps[at].measured())
+    for slot in sorted((slot for slot in needed - {*starts} if slot < 0), reverse=True):
+        if graph.inputs[~slot].source is None:
+            raise ValueError(
+                f"the outputs need {graph.name_of(slot)}, which is not among the inputs"
+            )
+        editor.keep_input(slot, graph.name_of(slot))
+    for at, step in enumerate(graph.steps):
+        if step.op is GUARD and graph.is_relaxed:
+            _keep_guard(editor, at, needed)
+        elif at in needed and at not in editor.moved:
+            editor.keep_step(at, graph.name_of(at))
+        editor.finish_step()
+    names = tuple(outputs) if isinstance(outputs, Mapping) else ()
+    extracted = editor.graph(Graph((), (), ends, effects, name, names, kept))
+    extracted.check()
+    return extracted
+
+
+def _keep_guard(editor: Editor, at: int, needed: set[int]) -> None:
+    """Any later step may rest on a guard. If it cannot be checked, only these sizes are safe."""
+    if all(slot in editor.moved for slot in editor.old.steps[at].measured()):
+        editor.keep_step(at)
+    elif any(slot > at and slot not in editor.moved for slot in needed):
+        editor.inputs = [attrs.evolve(each, free=()) for each in editor.inputs]
+
+
+class Imported(NamedTuple):
+    """What `Graph.import_graph` gives."""
+
+    graph: Graph
+    returns: tuple[str, ...]  # the names, in `graph`, of the values that were asked for
+    unused: tuple[Value, ...]  # the keys of `input_map` that matched nothing
+
+
+def import_graph(
+    graph: Graph,
+    other: Graph,
+    prefix: str,
+    input_map: Mapping[Value, Value],
+    returns: Sequence[Value] | None,
+) -> Imported:
+    if not prefix or any(name.startswith(f"{prefix}/") for name in graph.names):
+        raise ValueError(f"the prefix {prefix!r} is empty, or {graph.name} already uses it")
+    ends = other.outputs if returns is None else other.slots_of(returns)
+    editor = Editor(other)
+    editor.inputs, editor.steps = list(graph.inputs), list(graph.steps)
+    editor.effects, editor.labels = list(graph.effects), dict(graph.labels)
+    editor.begin(other)
+    unused, guards = [], []
+    for key, value in input_map.items():
+        slot = graph.slot_of(value)
+        try:
+            replaced = other.slot_of(key)
+        except KeyError:
+            unused.append(key)
+            continue
+        want, have = other.spec_of(replaced), graph.spec_of(slot)
+        if not want.admits(graph.specs[slot]):
+            raise ValueError(f"{other.name_of(key)} is {want}, but {graph.name_of(slot)} is {have}")
+        if any(effect.target == replaced for effect in other.effects):
+            raise ValueError(f"{other.name} writes to {other.name_of(key)}, so it cannot be mapped")
+        for axis in have.free:
+            if (length := want.shape[axis]) is not None:
+                guards.append(Formula("==", Formula(LENGTH, slot, axis), length))
+        editor.moved[replaced] = slot
+    for guard in guards:
+        editor.add_step(Step(GUARD, (("holds", guard),), ()))
+    # A variable that both use is one input, and the imported steps see what was written to it.
+    variables = {id(variable): graph.names[name] for name, variable in graph.variables.items()}
+    latest, targets = {effect.target: effect.value for effect in graph.effects}, {}
+    for index, each in enumerate(other.inputs):
+        if ~index in editor.moved:
+            continue
+        if (shared := variables.get(id(each.source))) is None:
+            editor.keep_input(~index, f"{prefix}/{other.name_of(~index)}")
+        else:
+            editor.moved[~index], targets[~index] = latest.get(shared, shared), shared
+    for at in range(len(other.steps)):
+        if at not in editor.moved:
+            editor.keep_step(at, f"{prefix}/{other.name_of(at)}")
+        editor.finish_step()
+    added = tuple(editor.moved[slot] for slot in ends)
+    controls = (*graph.controls, *(editor.moved[slot] for slot in other.controls))
+    editor.keep_effects(other.effects)
+    for index, effect in enumerate(other.effects, len(graph.effects)):
+        if effect.target in targets:
+            editor.effects[index] = editor.effects[index]._replace(target=targets[effect.target])
+    names = graph.output_names and (
+        *graph.output_names,
+        *(f"{prefix}/{other.name_of(slot)}" for slot in ends),
+    )
+    parts = tuple(editor.inputs), tuple(editor.steps), graph.outputs + added, tuple(editor.effects)
+    joined = Graph(*parts, graph.name, names, controls, editor.labels)
+    joined.check()
+    return Imported(joined, tuple(map(joined.name_of, added)), tuple(unused))

@@ -1,0 +1,3 @@
+"""Workers as their clients see them."""
+
+from ._service import require

@@ -1,0 +1,3 @@
+"""Ops whose attributes are functions."""
+
+from ._control import COND, cond, split_operands
