@@ -163,10 +163,10 @@ def define_gradient(op: CustomOp, rule: Callable[..., Any] | None = None, /) -> 
     if is_built_in(name):
         raise ValueError(f"{name} is a built-in op; to change its gradient, use `custom_gradient`")
 
-    def together(g: Any, out: Any, needed: list[bool], operands: list[Any], **attrs: Any) -> Any:
-        attrs.pop("_spelling", None)
+    def together(g: Any, out: Any, needed: list[bool], operands: list[Any], **params: Any) -> Any:
+        params.pop("_spelling", None)
         g = tuple(_filled(g, out)) if type(out) is tuple else g._snapshot()
-        given = rule(g, *map_leaves(_frozen, (out, *operands)), **attrs)
+        given = rule(g, *map_leaves(_frozen, (out, *operands)), **params)
         given = given if isinstance(given, tuple | list) else (given,)
         if len(given) != len(operands):
             raise ValueError(

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from .. import ops
 from .._base import leaves, leaves_as, rebuild
-from .._ir import Attrs, Op
+from .._ir import Op, Params
 from .._queues import open_recorders
 from ..ops._core import Tensor, Unplaced, apply
 from ._core import (
@@ -72,7 +72,7 @@ class Accumulator(Recorder):
         derivative: Derivative,
         op: Op | None,
         operands: Sequence[Any],
-        attrs: Attrs,
+        params: Params,
         result: Any,
     ) -> None:
         results = result if type(result) is tuple else (result,)
@@ -83,12 +83,12 @@ class Accumulator(Recorder):
         if error is None and any(tangent is not None for tangent in tangents):
             try:
                 with Unplaced():
-                    found = _push_forward(derivative, op, operands, tangents, attrs, result)
+                    found = _push_forward(derivative, op, operands, tangents, params, result)
             except (NotImplementedError, LostGradientError) as missing:
                 # It is no mistake until this tangent is asked for.
                 found = [NotImplementedError(*missing.args)] * len(results)
         noted = sum(1 << at for at, note in enumerate(notes) if note is not None)
-        reached = derivative.reaches(**attrs) if derivative.reaches else [noted] * len(results)
+        reached = derivative.reaches(**params) if derivative.reaches else [noted] * len(results)
         for part, tangent, bits in zip(results, found, reached, strict=True):
             if is_inexact(part) and bits & noted:
                 note = fit(tangent, like(part)) if type(tangent) is Tensor else tangent or ZERO
@@ -100,7 +100,7 @@ def _push_forward(
     op: Op | None,
     operands: Sequence[Any],
     tangents: list[Any],
-    attrs: Attrs,
+    params: Params,
     result: Any,
 ) -> Sequence[Tensor | None]:
     """The tangent of each result."""
@@ -115,23 +115,26 @@ def _push_forward(
         terms = []
         for at in moving:
             known[0] = tangents[at]
-            terms.append(apply_pointwise(derivative.rule_for(at), known, attrs, adjoint=False))  # type: ignore[arg-type]
+            terms.append(apply_pointwise(derivative.rule_for(at), known, params, adjoint=False))  # type: ignore[arg-type]
         return [reduce(ops.add, terms)]
-    if derivative.tangent and (own := derivative.tangent(tangents, *operands, **attrs)) is not None:
+    if (
+        derivative.tangent
+        and (own := derivative.tangent(tangents, *operands, **params)) is not None
+    ):
         return [own]
     # With one rule for all operands, nothing says whether an integer is a value or an index.
     if op is None or type(result) is tuple or (joint and not all(map(is_inexact, operands))):
         pass
     elif derivative.linear == "separately":
         choices = ([*operands[:at], tangents[at], *operands[at + 1 :]] for at in moving)
-        return [reduce(ops.add, [apply(op, *each, **attrs) for each in choices])]
+        return [reduce(ops.add, [apply(op, *each, **params) for each in choices])]
     elif derivative.linear == "jointly":
         replaced = [
             tangents[at] if at in moving else _zero(x) if varies[at] else x
             for at, x in enumerate(operands)
         ]
-        return [apply(op, *replaced, **attrs)]
-    found = _transpose(derivative, operands, tangents, attrs, result)
+        return [apply(op, *replaced, **params)]
+    found = _transpose(derivative, operands, tangents, params, result)
     amend = derivative.amend_tangents
     return found if amend is None else amend(found, *operands, result)
 
@@ -141,14 +144,18 @@ def _zero(operand: Any) -> Any:
 
 
 def _transpose(
-    derivative: Derivative, operands: Sequence[Any], tangents: list[Any], attrs: Attrs, result: Any
+    derivative: Derivative,
+    operands: Sequence[Any],
+    tangents: list[Any],
+    params: Params,
+    result: Any,
 ) -> Sequence[Tensor | None]:
     """The rules are linear in `g`, so their own gradient at any `g` is the tangent."""
     needed = [tangent is not None for tangent in tangents]
     several = type(result) is tuple
 
     def rules(*gs: Tensor | None) -> list[Tensor | None]:
-        shares = pull_back(derivative, gs if several else gs[0], result, operands, needed, attrs)
+        shares = pull_back(derivative, gs if several else gs[0], result, operands, needed, params)
         if derivative.from_user and any(s is not None and not s._history for s in shares):
             raise NotImplementedError(
                 "forward mode needs a custom gradient to be computed from `g` by tensor ops; "

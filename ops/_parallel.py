@@ -278,14 +278,14 @@ def _pack(*values: Any, device: str) -> Resident:
 
 # These wait for the components' executors, as only user code may.
 PACK_COMPONENTS = opaque(
-    "pack_components", _pack, _pack_rule, cost=CHEAP, crosses=True, user_code=True
+    "pack_components", _pack, _pack_rule, cost=CHEAP, is_transfer=True, user_code=True
 )
 UNPACK_COMPONENTS = opaque(
     "unpack_components",
     lambda x: tuple([part._current() for part in x.buffer]),
     lambda x: [placed(x, component) for component in _parallel(x.device).components],
     cost=0.0,
-    crosses=True,
+    is_transfer=True,
     user_code=True,
 )
 

@@ -60,11 +60,11 @@ class _Witness:
     """Given as a transform's `out`, it is told which gufunc NumPy would call, and with what."""
 
     def __array_ufunc__(
-        self, gufunc: np.ufunc, method: str, x: Array, factor: Any, **settings: Any
+        self, gufunc: np.ufunc, method: str, x: Array, factor: Any, **params: Any
     ) -> Lines:
         kind = int if type(factor) is int else factor.dtype
         dtypes = gufunc.resolve_dtypes((x.dtype, kind, None))
-        return Lines(gufunc, dtypes, factor, settings["axes"][0][0])
+        return Lines(gufunc, dtypes, factor, params["axes"][0][0])
 
 
 def _transform(name: str) -> Op:
@@ -85,14 +85,14 @@ def _transform(name: str) -> Op:
         shape = with_length(x.shape, axis, n // 2 + 1 if name == "rfft" else n)
         return shape, transform(np.zeros(2, x.dtype), n=None, axis=0, norm=norm).dtype
 
-    def outline(x: Spec, *, n: int | None, axis: int, norm: Norm) -> Lines:
+    def lowering(x: Spec, *, n: int | None, axis: int, norm: Norm) -> Lines:
         stand_in = np.broadcast_to(np.zeros((), x.dtype), x.shape)
         lines: Lines = getattr(np.fft, name)(stand_in, n, axis, norm, _Witness())
         return lines
 
-    def cost(x: Spec, **attrs: Any) -> float:
-        shape, _ = rule(x, **attrs)
-        return 3000 + 0.6 * math.prod(shape) * math.log2(2 * shape[attrs["axis"]])
+    def cost(x: Spec, **params: Any) -> float:
+        shape, _ = rule(x, **params)
+        return 3000 + 0.6 * math.prod(shape) * math.log2(2 * shape[params["axis"]])
 
     def example(draw: Sampler) -> Example:
         x = draw.array(draw.shape(1, min_side=2), draw.dtype("f" if name == "rfft" else "c"))
@@ -100,7 +100,7 @@ def _transform(name: str) -> Op:
         norm = draw.choice(["backward", "ortho", "forward"])
         return [x], {"n": n, "axis": draw.axis(x.shape), "norm": norm}
 
-    return opaque(name, transform, rule, outline=outline, cost=cost, example=example)
+    return opaque(name, transform, rule, lowering=lowering, cost=cost, example=example)
 
 
 FFT, IFFT, RFFT, IRFFT = map(_transform, ["fft", "ifft", "rfft", "irfft"])

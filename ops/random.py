@@ -99,22 +99,22 @@ def _distribution(
     `sampler(**attrs)` gives a function of NumPy's generator and the further operands.
     """
 
-    def shortcut(*specs: Spec, **attrs: Any) -> Callable[..., Any]:
-        sample = sampler(**attrs)
+    def shortcut(*specs: Spec, **params: Any) -> Callable[..., Any]:
+        sample = sampler(**params)
         return lambda key, *operands: sample(_stream(key), *operands)
 
-    def reference(*operands: Array, **attrs: Any) -> Any:
-        return shortcut(**attrs)(*operands)
+    def reference(*operands: Array, **params: Any) -> Any:
+        return shortcut(**params)(*operands)
 
-    def rule(*specs: Spec, shape: Shape, dtype: DType, **attrs: Any) -> tuple[Shape, DType]:
+    def rule(*specs: Spec, shape: Shape, dtype: DType, **params: Any) -> tuple[Shape, DType]:
         return shape, dtype
 
-    def total_cost(*specs: Spec, shape: Shape, **attrs: Any) -> float:
+    def total_cost(*specs: Spec, shape: Shape, **params: Any) -> float:
         return 3000 + cost * (math.prod(shape) + sum(spec.size for spec in specs))
 
     def keyed_example(draw: Sampler) -> Example:
-        operands, attrs = example(draw)
-        return [draw.array((4,), KEY_DTYPE, 0, 2**62), *operands], attrs
+        operands, params = example(draw)
+        return [draw.array((4,), KEY_DTYPE, 0, 2**62), *operands], params
 
     options = {"cost": total_cost, "shortcut": shortcut, "example": keyed_example}
     return opaque(f"random_{name}", reference, rule, **options)
@@ -131,15 +131,20 @@ def _floats(name: str, method: str, cost: float) -> Op:
 
 def _integers_example(draw: Sampler) -> Example:
     dtype = draw.dtype("iu")
-    attrs = {"shape": draw.shape(), "dtype": dtype, "endpoint": draw.choice([False, True])}
-    return [np.array(1, dtype), np.array(9, dtype)], attrs
+    params = {"shape": draw.shape(), "dtype": dtype, "endpoint": draw.choice([False, True])}
+    return [np.array(1, dtype), np.array(9, dtype)], params
 
 
 def _choice_example(draw: Sampler) -> Example:
     shape = draw.shape()
     count = math.prod(shape) + 2
-    attrs = {"shape": shape, "dtype": _INT64, "count": count, "replace": draw.choice([False, True])}
-    return draw.choice([[], [np.full(count, 1 / count)]]), attrs
+    params = {
+        "shape": shape,
+        "dtype": _INT64,
+        "count": count,
+        "replace": draw.choice([False, True]),
+    }
+    return draw.choice([[], [np.full(count, 1 / count)]]), params
 
 
 RANDOM_UNIFORM = _floats("uniform", "random", 3)
@@ -254,13 +259,13 @@ class Generator:
             message = b"%b:%d" % (self._secret, self._count)
         return hashlib.blake2s(message + (b"" if self._seeded else _process_salt)).digest()
 
-    def _draw(self, op: Op, *operands: Tensor, **attrs: Any) -> Tensor:
+    def _draw(self, op: Op, *operands: Tensor, **params: Any) -> Tensor:
         if ambient.get().interceptors or (operands and {x.device for x in operands} != {CPU}):
-            return apply(op, beside(_next_key(self), *operands), *operands, **attrs)
+            return apply(op, beside(_next_key(self), *operands), *operands, **params)
         key = Tensor(
             np.frombuffer(self._next_digest(), KEY_DTYPE), KEY_SPEC
         )  # the same, only sooner
-        return apply(op, key, *operands, **attrs)
+        return apply(op, key, *operands, **params)
 
     def spawn(self, n_children: int) -> "list[Generator]":
         """Independent generators: one for each thread makes draws from threads repeatable too."""
@@ -383,8 +388,8 @@ class Generator:
             raise ValueError(f"choice cannot take {wanted} of {a} with replace={replace}")
         if weights and weights[0].shape != (a,):
             raise ValueError(f"choice: p must have shape ({a},), not {weights[0].shape}")
-        attrs = {"shape": shape, "dtype": _INT64, "count": int(a), "replace": bool(replace)}
-        return self._draw(RANDOM_CHOICE, *weights, **attrs)
+        params = {"shape": shape, "dtype": _INT64, "count": int(a), "replace": bool(replace)}
+        return self._draw(RANDOM_CHOICE, *weights, **params)
 
 
 def _next_key(generator: Generator) -> Tensor:

@@ -20,8 +20,8 @@ from .._queues import (
     Event,
     Node,
     Queue,
+    ScopeState,
     Ticket,
-    Work,
     _ambient,
     _failures,
     active,
@@ -248,7 +248,7 @@ class Executor:
             return Statistics(
                 in_flight=len(queue.nodes),
                 in_flight_bytes=queue.pinned(),
-                waiting_for_room=len(queue.line),
+                waiting_for_room=len(queue.admission_queue),
                 completed=queue.completed + queue.inline,
                 failed=queue.failed,
                 cancelled=queue.cancelled,
@@ -402,7 +402,7 @@ class Scope:
 
     def _enter(self, ticket: Ticket | None) -> Self:
         outer = _ambient.ambient.get().work
-        work = Work(
+        work = ScopeState(
             self, self._queue, outer and next(outer.chain(now()), None), self._block, ticket
         )
         self._open += 1

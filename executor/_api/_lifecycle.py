@@ -166,7 +166,7 @@ def _without_idle_loops(mark: Event) -> Event:
 
 def _acts_outside(node: Node) -> bool:
     """Whether anyone could tell, after the exit, that `node` has run."""
-    is_remote = node.call is not None and node.call.away and not node.call.prompt
+    is_remote = node.call is not None and node.call.off_host and not node.call.nonblocking
     return node.call is None or node.call.has_user_code or is_remote or bool(node.callbacks)
 
 

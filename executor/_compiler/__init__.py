@@ -1,7 +1,15 @@
 """From a program to fused loops and their memory, for any device."""
 
 from ._fusion import MAX_ROW, Role, fuse, sweep_of
-from ._memory_plan import MIN_HEIR_BYTES, Binding, Lowered, Step, lay_out, resolve_views, steps_of
+from ._memory_plan import (
+    MIN_DONATED_BYTES,
+    Binding,
+    Lowered,
+    Segment,
+    lay_out,
+    resolve_views,
+    steps_of,
+)
 from ._terms import (
     BOOL,
     CAST,

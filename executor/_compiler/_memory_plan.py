@@ -13,7 +13,7 @@ from .._ir import MAPS, Call, Kind, Program, Spec, spec_of, view_offset
 
 T = TypeVar("T")
 
-MIN_HEIR_BYTES = 2**17
+MIN_DONATED_BYTES = 2**17
 """Smaller results get new memory: that costs less than finding out whether an input is free."""
 
 _MAX_CHOICES = 4  # of inputs that one result may be written over
@@ -31,7 +31,7 @@ class Lowered:
 
 
 @attrs.frozen
-class Step(Generic[T]):
+class Segment(Generic[T]):
     """Some instructions, and the table that computes them if the back end covers them.
 
     A table's buffers are `reads`, then `writes`, then the arena. `writes` and `arena` hold specs,
@@ -47,22 +47,22 @@ class Step(Generic[T]):
     arena: Any = None  # holds the values that pass between stages and no further
     views: Sequence[int] = ()  # results that are then taken of those arrays
     # In a program's last step: for some of `writes`, inputs that are no longer read by then.
-    heirs: Mapping[int, Sequence[int]] = attrs.Factory(dict)
+    donations: Mapping[int, Sequence[int]] = attrs.Factory(dict)
 
 
 def steps_of(
     program: Program,
     covers: Callable[[Call], bool],
-    with_table: Callable[[Step[T], Program], Step[T]],
-) -> list[Step[T]]:
+    with_table: Callable[[Segment[T], Program], Segment[T]],
+) -> list[Segment[T]]:
     """A step with a table for each run of covered calls, and one without for each other call."""
     last_uses = program.last_uses()
 
-    def step(members: list[int]) -> Step[T]:
+    def step(members: list[int]) -> Segment[T]:
         results = [at for at in members if last_uses.get(at, at) > members[-1]]
         touched = {slot for at in members for slot in (at, *program.instructions[at][1])}
         dead = [slot for slot in touched if last_uses.get(slot, slot) <= members[-1]]
-        return Step(members, results, dead)
+        return Segment(members, results, dead)
 
     steps = []
     for covered, run in groupby(enumerate(program.instructions), lambda each: covers(each[1][0])):
@@ -75,12 +75,12 @@ def steps_of(
 
 
 def lay_out(
-    step: Step[T],
+    step: Segment[T],
     whole: Program,
     group: Callable[[Program], Sequence[Sequence[int]]],
     lower: Callable[[Program], Lowered],
     make_table: Callable[[list[Spec], int, list[tuple[Any, list[Binding]]]], T],
-) -> Step[T]:
+) -> Segment[T]:
     """`step` with a table, made of its buffers' specs, how many are read, and its bound stages."""
     program, feeds = whole.extract(step.members, step.results)
     outer = [*step.members, *reversed(feeds)]  # by slot
@@ -117,16 +117,16 @@ def lay_out(
     arenas = [spec_of((arena.size,), np.dtype(np.uint8))] if arena.size else []
     views = [outer[slot] for slot in _views_needed(program)]
     held = {*feeds, *views, *(outer[slot] for slot in kept)}
-    heirs = {}
+    donations = {}
     # Once an input is overwritten there is no going back, so no step that could fail may follow.
     if step.members[-1] == len(whole.instructions) - 1:
         viewed = {roots.get(slot) for slot in program.outputs}
         ending = {slot for slot in step.dead if slot < 0} - _maybe_viewed(whole, step.members[0])
         spent = [slot for slot in reads if outer[slot] in ending and slot not in viewed]
-        heirs = _heirs(program, groups, roots, kept, spent)
+        donations = _heirs(program, groups, roots, kept, spent)
     return attrs.evolve(
         step,
-        heirs={outer[at]: [outer[slot] for slot in slots] for at, slots in heirs.items()},
+        donations={outer[at]: [outer[slot] for slot in slots] for at, slots in donations.items()},
         dead=[slot for slot in step.dead if slot in held],
         table=make_table([*map(program.spec, reads + kept), *arenas], len(reads), stages),
         reads=[outer[slot] for slot in reads],
@@ -155,12 +155,12 @@ def _heirs(
     def read_by(*members: int) -> list[int]:
         return [roots.get(x, x) for at in members for x in program.instructions[at][1]]
 
-    large = {slot for slot in inputs if program.spec(slot).nbytes >= MIN_HEIR_BYTES}
+    large = {slot for slot in inputs if program.spec(slot).nbytes >= MIN_DONATED_BYTES}
     if not large:
         return {}
     last_reader = {slot: at for members in groups for at in members for slot in read_by(at)}
     spent: defaultdict[Spec, list[int]] = defaultdict(list)
-    heirs, wanted = {}, set(results)
+    donations, wanted = {}, set(results)
     for members in groups:
         # A sweep takes its blocks in any order: an element may only replace the one in its place.
         shifted = {roots[x] for at in members for x in program.instructions[at][1] if x in roots}
@@ -178,8 +178,8 @@ def _heirs(
             else:  # NumPy might choose another loop for a result that lies on its operand
                 barred = shifted.union(read_by(at))
             if choices := [x for x in spent[call.output][-_MAX_CHOICES:] if x not in barred]:
-                heirs[at] = choices[::-1]
-    return heirs
+                donations[at] = choices[::-1]
+    return donations
 
 
 def resolve_views(program: Program) -> tuple[dict[int, int], dict[int, int]]:

@@ -48,8 +48,8 @@ def term_of(call: "Call", operands: Sequence[Term]) -> Term:
         return where(operands[0], *(cast(x, dtype) for x in operands[1:]))
     if op.ufunc is not None:
         return cast(_applied(op.ufunc, operands), dtype)
-    assert op.formula is not None
-    return cast(op.formula(*operands), dtype)
+    assert op.scalar_fn is not None
+    return cast(op.scalar_fn(*operands), dtype)
 
 
 def cast(x: Term | complex, dtype: DType) -> Term:

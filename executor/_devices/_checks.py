@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._ir import PART, Call, Kind, Op, Settings, Spec, registry, view_offset
+from .._ir import PART, Call, Kind, Op, ParamItems, Spec, registry, view_offset
 from ._binding import bind
 
 Form: TypeAlias = Callable[[Any], bool]
@@ -56,11 +56,11 @@ def _several(form: Form, count: int | None = None) -> Form:
 
 def _is_path(path: Any) -> bool:
     """Whether it names views, since assignment writes through whatever it names."""
-    for name, settings in path:
+    for name, params in path:
         op = registry[name]
         if op.kind is not Kind.VIEW and name not in COPIED_VIEWS:
             return False
-        check_attributes(op, settings)
+        check_attributes(op, params)
     return True
 
 
@@ -110,10 +110,10 @@ FORMS: dict[str, Form] = {
 """By an attribute's name, or for an exception, by `op.name`."""
 
 
-def check_attributes(op: Op, settings: Settings) -> None:
+def check_attributes(op: Op, params: ParamItems) -> None:
     if op.user_code and registry.get(op.name) is op:
         return  # its own rule checks them, and its results are held to what that says
-    for name, value in settings:
+    for name, value in params:
         form = FORMS.get(f"{op.name}.{name}") or FORMS.get(name)
         if form is None or not form(value):
             raise ValueError(f"{op.name} cannot have the attribute {name}={value!r}")
@@ -131,18 +131,18 @@ def check_size(spec: Spec, max_bytes: int, may_index: bool = True) -> None:
             )
 
 
-def bind_untrusted(op: Op, inputs: tuple[Spec, ...], settings: Settings) -> Call:
+def bind_untrusted(op: Op, inputs: tuple[Spec, ...], params: ParamItems) -> Call:
     """`bind`, which also refuses all that the public functions could not have asked for."""
-    check_attributes(op, settings)
+    check_attributes(op, params)
     if any(bool(spec.parts) != (op is PART) for spec in inputs):
         raise ValueError("`part`, and no other op, takes the results of an op that has several")
     if op.kind in (Kind.VIEW, Kind.REDUCTION) and len(inputs) != 1:
         raise ValueError(f"{op.name} takes one operand, not {len(inputs)}")
     if op.kind is Kind.REDUCTION:
-        axes = dict(settings).get("axis")
+        axes = dict(params).get("axis")
         if type(axes) is not tuple or [*axes] != [n for n in range(inputs[0].ndim) if n in axes]:
             raise ValueError(f"{op.name}: {axes} are not axes of {inputs[0]}, in order")
-    call = bind(op, inputs, settings)
+    call = bind(op, inputs, params)
     if op.kind is Kind.VIEW and call.output.size:
         (start, end), (low, high) = call.output.span, inputs[0].span
         offset = view_offset(call)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._base import Origin
-from .._ir import ARITHMETIC, LENGTH, DType, Formula, Op, Step, registry
+from .._ir import ARITHMETIC, LENGTH, DType, Op, SizeExpr, Step, registry
 from ._checks import Subgraph
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ with_subgraphs: dict[str, tuple[Op, Op]] = {}
 
 def _is_private(op: Op) -> bool:
     """Whether it means something only in this process: it takes an object, or names a device."""
-    return op.name == "asarray" or op.crosses
+    return op.name == "asarray" or op.is_transfer
 
 
 def expect(value: Any, kind: type[T], what: str) -> T:
@@ -61,7 +61,7 @@ def encode_step(step: Step, encode_graph: Callable[[Any], Any]) -> dict[str, Any
             return list(map(encode, value))
         if isinstance(value, np.dtype):
             return {"dtype": decode_dtype(value.name).name}
-        if isinstance(value, Formula):
+        if isinstance(value, SizeExpr):
             return {"formula": encode((value.sign, value.left, value.right))}
         if isinstance(value, Subgraph):
             return {"graph": encode_graph(value)}
@@ -73,7 +73,7 @@ def encode_step(step: Step, encode_graph: Callable[[Any], Any]) -> dict[str, Any
 
     data = {
         "op": name,
-        "attrs": {key: encode(value) for key, value in step.settings},
+        "attrs": {key: encode(value) for key, value in step.params},
         "operands": list(step.operands),
     }
     if step.origin is not None:
@@ -101,11 +101,11 @@ def decode_step(
             case {"graph": graph}:
                 return decode_graph(graph, depth + 2)
             case {"formula": [sign, slot, axis]} if sign == LENGTH:
-                return Formula(LENGTH, decode_slot(slot, inputs, at), expect(axis, int, "an axis"))
+                return SizeExpr(LENGTH, decode_slot(slot, inputs, at), expect(axis, int, "an axis"))
             case {"formula": [str(sign), _, _] as items} if sign in ARITHMETIC:
                 sides = [decode(side, depth + 1) for side in items[1:]]
-                if all(type(side) in (Formula, int, float) for side in sides):
-                    return Formula(sign, *sides)
+                if all(type(side) in (SizeExpr, int, float) for side in sides):
+                    return SizeExpr(sign, *sides)
         raise ValueError(f"{value!r:.80} is no attribute")
 
     name = expect(expect(data, dict, "a step")["op"], str, "an op's name")
@@ -115,7 +115,7 @@ def decode_step(
         raise ValueError(
             f"there is no op {name!r:.80}: define it with `define_op` first, or upgrade eagerly"
         )
-    attributes = expect(data["attrs"], dict, "the attributes")
+    params = expect(data["attrs"], dict, "the attributes")
     operands = [
         decode_slot(slot, inputs, at) for slot in expect(data["operands"], list, "operands")
     ]
@@ -123,9 +123,9 @@ def decode_step(
     if "origin" in data:
         filename, lineno = data["origin"]
         origin = Origin(expect(filename, str, "a file name"), expect(lineno, int, "a line number"))
-    settings = tuple([(key, decode(value, depth)) for key, value in attributes.items()])
+    param_items = tuple([(key, decode(value, depth)) for key, value in params.items()])
     if name not in with_subgraphs:
-        return Step(registry[name], settings, tuple(operands), origin)
-    nested = [x for _, value in settings if type(value) is tuple for x in value]
+        return Step(registry[name], param_items, tuple(operands), origin)
+    nested = [x for _, value in param_items if type(value) is tuple for x in value]
     user_code = any(isinstance(each, Subgraph) and each.has_user_code for each in nested)
-    return Step(with_subgraphs[name][user_code], settings, tuple(operands), origin)
+    return Step(with_subgraphs[name][user_code], param_items, tuple(operands), origin)

@@ -1,6 +1,6 @@
 """Calls that involve a device other than `cpu:0`: where they run, and running them there.
 
-A device only ever sees a call's `local` twin, which is bound to specs that name no device.
+A device only ever sees a call's `device_free` twin, which is bound to specs that name no device.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,13 +41,15 @@ def local_spec(spec: Spec, device: Device) -> Spec:
 
 
 def place(local: "Call", inputs: tuple[Spec, ...], bind: Callable[..., "Call"]) -> "Call":
-    """The call that does what `local` does, on the device of `inputs`."""
+    """The call that does what `device_free` does, on the device of `inputs`."""
     device = device_for(inputs)
-    call = attrs.evolve(local, inputs=inputs, output=placed(local.output, device), local=local)
+    call = attrs.evolve(
+        local, inputs=inputs, output=placed(local.output, device), device_free=local
+    )
     if device.is_host:
         return call
     twin = attrs.evolve(call)  # with `call`, its `run` would make a cycle that pins the device
-    twin.quick = twin.run
+    twin.fast_run = twin.run
     alone = Program.of(twin)
 
     def run(*values: Any) -> Any:
@@ -60,8 +62,8 @@ def place(local: "Call", inputs: tuple[Spec, ...], bind: Callable[..., "Call"]) 
         return bind(local.op, specs, tuple(local.attrs.items())).run(*values)
 
     known = all(spec.known for spec in inputs)
-    call.run = call.quick = run if known else run_late
-    call.site, call.away, call.inline = device if known else None, True, False
+    call.run = call.fast_run = run if known else run_late
+    call.device, call.off_host, call.inline = device if known else None, True, False
     return call
 
 
@@ -85,7 +87,7 @@ def run_on(device: Device, program: Program, inputs: Sequence[Any]) -> list[Any]
 @lru_cache(maxsize=256)
 def _localized(program: Program) -> tuple[Program, tuple[Array, ...], tuple[Any, ...]]:
     """What the device runs, its further inputs, and the slot or slots of each output."""
-    instructions = tuple((call.local or call, slots) for call, slots in program.instructions)
+    instructions = tuple((call.device_free or call, slots) for call, slots in program.instructions)
     specs = {
         slot: spec
         for call, slots in instructions

@@ -114,14 +114,16 @@ class SplitRun:
 
 def _is_early_copy(call: "Call", slots: tuple[int, ...]) -> bool:
     """Implicit copies of a body's inputs are made first, so that they do not cut its runs."""
-    return call.op.crosses and call.attrs.get("keep", False) and slots[0] < 0
+    return call.op.is_transfer and call.attrs.get("keep", False) and slots[0] < 0
 
 
 def _plan(program: Program) -> _Plan:
     def group_of(at: int) -> object:
         call = program.instructions[at][0]
-        alone = call.op.user_code or (call.away and call.site is None)  # and so never run twice
-        return at if alone else call.site
+        alone = call.op.user_code or (
+            call.off_host and call.device is None
+        )  # and so never run twice
+        return at if alone else call.device
 
     early = {at for at, each in enumerate(program.instructions) if _is_early_copy(*each)}
     rest = [at for at in range(len(program.instructions)) if at not in early]
@@ -141,10 +143,10 @@ def _plan(program: Program) -> _Plan:
 def _part(program: Program, members: list[int], results: list[int]) -> _Part:
     part, feeds = program.extract(members, results)
     call = part.instructions[0][0]
-    plain = call.away or any(program.spec(at).parts for at in results)
+    plain = call.off_host or any(program.spec(at).parts for at in results)
     compute: Callable[..., Any] = part.interpret if plain else partial(CPU.run, part)
-    if call.site is not None:
-        compute = partial(run_on, call.site, part)
+    if call.device is not None:
+        compute = partial(run_on, call.device, part)
     return _Part(compute, members, feeds, results)
 
 
@@ -156,7 +158,7 @@ def _waves(program: Program, parts: list[_Part]) -> list[list[list[int]]]:
     first = 0  # the wave after the last that may have had an effect
     for index, part in enumerate(parts):
         call = program.instructions[part.members[0]][0]
-        device = call.site or device_for([call.output, *call.inputs])
+        device = call.device or device_for([call.output, *call.inputs])
         device = CPU if device.is_host or device.prompt else device
         made = [makers[slot] for slot in part.feeds if slot >= 0]
         wave = max(first, latest.get(device, 0), *(at + (by is not device) for at, by in made))

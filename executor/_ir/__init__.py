@@ -17,10 +17,10 @@ from ._device import (
     serving,
     unregistered,
 )
+from ._lowerings import Box, Boxes, Lines, framed
 from ._matmul import split_product
 from ._memory import allocator, arena_allocator, is_private
-from ._op import MAPS, Attrs, Kind, Op, register, registry
-from ._outlines import Box, Boxes, Lines, framed
+from ._op import MAPS, Kind, Op, Params, register, registry
 from ._plain import conform, plain_form
 from ._program import Body, Halt, Instruction, Program, assign, count_owners, flatten
 from ._spec import (
@@ -38,4 +38,4 @@ from ._spec import (
     spec_of,
     spec_of_parts,
 )
-from ._steps import ARITHMETIC, LENGTH, Formula, Settings, Step, find, substitute
+from ._steps import ARITHMETIC, LENGTH, ParamItems, SizeExpr, Step, find, substitute

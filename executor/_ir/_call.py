@@ -9,8 +9,8 @@ from attrs import define, field
 from numpy.lib.stride_tricks import as_strided
 
 from ._device import Device
-from ._op import Attrs, Kind, Op, register
-from ._outlines import Outline
+from ._lowerings import Lowering
+from ._op import Kind, Op, Params, register
 from ._program import Body
 from ._spec import Array, Spec
 
@@ -24,10 +24,10 @@ COPY_BYTES = 2**17  # cost about as much to copy as an op does to queue
 
 @define(eq=False, repr=False)
 class Call:
-    """Never changed, except that a back end may speed up `quick`, and so make it `inline`."""
+    """Never changed, except that a back end may speed up `fast_run`, and so make it `inline`."""
 
     op: Op
-    attrs: Attrs
+    attrs: Params
     inputs: tuple[Spec, ...]
     output: Spec
     run: Callable[..., Any]  # the plain path: arrays in, a value laid out as `output` out
@@ -35,12 +35,16 @@ class Call:
     inline: bool  # cheap enough to run on the caller
     batchable: bool  # cannot fail, so it may be fused or dropped
     body: Body | None = None
-    local: "Call | None" = None  # the same call with no devices, if it follows its operands to one
-    site: Device | None = None  # the device whose `run` computes it, unless that is the host
-    away: bool = False  # it involves such a device, so it may block and only `run` can compute it
-    outline: Outline | None = None
+    device_free: "Call | None" = (
+        None  # the same call with no devices, if it follows its operands to one
+    )
+    device: Device | None = None  # the device whose `run` computes it, unless that is the host
+    off_host: bool = (
+        False  # it involves such a device, so it may block and only `run` can compute it
+    )
+    lowering: Lowering | None = None
     nbytes: int = field(init=False)  # of the operands and the result, as `Spec.weight`
-    quick: Callable[..., Any] = field(init=False)  # what a caller runs instead of `run`
+    fast_run: Callable[..., Any] = field(init=False)  # what a caller runs instead of `run`
     loops: bool = field(init=False)  # so it may never end, and can be cancelled while it runs
 
     # For a body: the inputs that a large write starts from, each with that write's slot.
@@ -58,8 +62,8 @@ class Call:
             return any(call.loops for call, _ in self.body.program.instructions)
         return self.op.loops is not None and self.op.loops(**self.attrs)
 
-    @quick.default
-    def _first_quick(self) -> Callable[..., Any]:
+    @fast_run.default
+    def _first_fast_run(self) -> Callable[..., Any]:
         return self.run
 
     @nbytes.default
@@ -74,23 +78,23 @@ class Call:
     @property
     def overwrites(self) -> bool:
         """Whether `op.overwrite` can compute it, which leaves the operand's layout as it is."""
-        if self.op.overwrite is None or self.away:
+        if self.op.overwrite is None or self.off_host:
             return False
         return not self.output.known or self.inputs[0].strides == self.output.strides
 
     @property
     def is_large_write(self) -> bool:
         """Whether it is an assignment that would cost far more as a copy than in place."""
-        return self.overwrites and self.outline is None and self.output.nbytes > COPY_BYTES
+        return self.overwrites and self.lowering is None and self.output.nbytes > COPY_BYTES
 
     @property
-    def prompt(self) -> bool:
+    def nonblocking(self) -> bool:
         """Whether it only starts work on a device, and so takes no time to speak of."""
-        return self.batchable and self.site is not None and self.site.prompt
+        return self.batchable and self.device is not None and self.device.prompt
 
     def __repr__(self) -> str:
-        settings = (f"{name}={value!r}" for name, value in self.attrs.items())
-        return f"{self.op.name}({', '.join([*map(repr, self.inputs), *settings])})"
+        params = (f"{name}={value!r}" for name, value in self.attrs.items())
+        return f"{self.op.name}({', '.join([*map(repr, self.inputs), *params])})"
 
 
 @lru_cache(maxsize=1024)

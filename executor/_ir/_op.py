@@ -7,26 +7,26 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import attrs
 import numpy as np
 
-from ._outlines import Outline
+from ._lowerings import Lowering
 from ._spec import DType
 
 if TYPE_CHECKING:
     from ._call import Call
 
-Attrs: TypeAlias = Mapping[str, Any]
+Params: TypeAlias = Mapping[str, Any]
 
 
 class Kind(enum.Enum):
     """What a back end needs to know to lower an op."""
 
-    ELEMENTWISE = enum.auto()  # `ufunc` or `formula` over broadcast operands
+    ELEMENTWISE = enum.auto()  # `ufunc` or `scalar_fn` over broadcast operands
     CAST = enum.auto()  # one operand, converted and broadcast into the result
     SELECT = enum.auto()  # (condition, if true, if false), broadcast
     REDUCTION = enum.auto()  # `ufunc.reduce` over the sorted axes in the attribute `axis`
     PRODUCT = enum.auto()  # a matrix product, with NumPy's rules for batches and vectors
     VIEW = enum.auto()  # other strides on the operand's memory
     COMPOSITE = enum.auto()  # stands for a program of other ops
-    OPAQUE = enum.auto()  # only `reference` can compute it, unless it has an `outline`
+    OPAQUE = enum.auto()  # only `reference` can compute it, unless it has a `lowering`
 
 
 MAPS = frozenset({Kind.ELEMENTWISE, Kind.CAST, Kind.SELECT})
@@ -53,14 +53,14 @@ class Op:
             bits. A composite's has its decomposition's, only serves calls that are cheap, and may
             give None for values that it leaves to the decomposition.
         decomposition: a composite as a function of tensors.
-        formula: instead of a ufunc, correctly rounded arithmetic and `np.where`, which NumPy runs
+        scalar_fn: instead of a ufunc, correctly rounded arithmetic and `np.where`, which NumPy runs
             on arrays and the back ends compile. Its operands all have the result's dtype.
         cost: nanoseconds for each four bytes of the largest array involved, or
             `(*specs, **attrs)` giving nanoseconds. A rough figure is enough.
         promote: `(*dtypes)` gives the dtype of each operand. It is told `int`, `float` or `complex`
             for a Python scalar. Without it, scalars take their default dtypes.
         can_fail: `(*specs)` says whether some values make it raise. Opaque ones may, by default.
-        outline: `(*specs, **attrs)` gives None, or the `Outline` of an opaque call, which then
+        lowering: `(*specs, **attrs)` gives None, or the `Lowering` of an opaque call, which then
             cannot fail and may run inside a batch.
         exact: the result is correctly rounded, so NumPy's choice of loop cannot change it.
         overwrite: like `reference`, but writes into its first operand, which nothing else can see.
@@ -80,17 +80,17 @@ class Op:
     shortcut: Callable[..., Callable[..., Any] | None] | None = None
     decomposition: Callable[..., Any] | None = None
     ufunc: np.ufunc | None = None
-    formula: Callable[..., Any] | None = None
+    scalar_fn: Callable[..., Any] | None = None
     cost: float | Callable[..., float] = 1.0
     promote: Callable[..., tuple[DType, ...]] | None = None
     can_fail: Callable[..., bool] | None = None
-    outline: Callable[..., Outline | None] | None = None
+    lowering: Callable[..., Lowering | None] | None = None
     exact: bool = False
     overwrite: Callable[..., Any] | None = None
     shaped_like: int | None = None
     loops: Callable[..., bool] | None = None
     user_code: bool = False
-    crosses: bool = False
+    is_transfer: bool = False
     example: Callable[..., Any] | None = None
     calls: dict[Any, "Call"] = attrs.field(factory=dict, init=False)  # dispatch's cache
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ._matmul import plain_product
-from ._op import Attrs, Kind, Op
+from ._op import Kind, Op, Params
 from ._spec import UNKNOWN, Array, Shape, Spec, spec_like, spec_of
 
 
 def plain_form(
-    op: Op, inputs: tuple[Spec, ...], attributes: Attrs, output: Spec
+    op: Op, inputs: tuple[Spec, ...], params: Params, output: Spec
 ) -> Callable[..., Any]:
     """A function from the operands' arrays to the result, laid out as `output`."""
     if op.kind is Kind.CAST:
@@ -27,16 +27,16 @@ def plain_form(
         return plain_product(inputs, output)
     if op.kind is Kind.REDUCTION:
         assert op.ufunc is not None
-        settings = {**attributes, "dtype": output.dtype, "out": ...}
-        compute: Callable[..., Any] = partial(op.ufunc.reduce, **settings)
+        param_items = {**params, "dtype": output.dtype, "out": ...}
+        compute: Callable[..., Any] = partial(op.ufunc.reduce, **param_items)
         if inputs[0].contiguous:
             return compute
-    elif op.shortcut and (shortcut := op.shortcut(*inputs, **attributes)):
+    elif op.shortcut and (shortcut := op.shortcut(*inputs, **params)):
         compute = shortcut
     else:
-        function = op.reference or op.formula
+        function = op.reference or op.scalar_fn
         assert function is not None
-        compute = partial(function, **attributes) if attributes else function
+        compute = partial(function, **params) if params else function
     if op.kind is Kind.VIEW:
         return compute
     return lambda *arrays: conform(compute(*arrays), output, op)

@@ -95,14 +95,14 @@ class Program(NamedTuple):
         ]
 
     def interpret(
-        self, inputs: Sequence[Any], body: "Body | None" = None, donated: Collection[int] = ()
+        self, inputs: Sequence[Any], body: "Body | None" = None, writable: Collection[int] = ()
     ) -> list[Any]:
         """The plain path: one NumPy call for each instruction, freeing values as they die.
 
-        An assignment may write to one of the `donated` inputs, which nothing else can see.
+        An assignment may write to one of the `writable` inputs, which nothing else can see.
         """
         values = self.slots(inputs)
-        read, owners = values.__getitem__, count_owners(values, donated) if donated else _NONE
+        read, owners = values.__getitem__, count_owners(values, writable) if writable else _NONE
         for at, run, slots, dead in self.schedule() if body is None else body.schedule:
             try:
                 if run is None:
@@ -118,9 +118,9 @@ class Program(NamedTuple):
         return [*map(read, self.outputs)]
 
 
-def count_owners(values: list[Any], donated: Collection[int]) -> dict[int, int]:
+def count_owners(values: list[Any], writable: Collection[int]) -> dict[int, int]:
     """For each donated input, how many references it has before the program makes any."""
-    return dict(zip(donated, count_references([values[slot] for slot in donated]), strict=True))
+    return dict(zip(writable, count_references([values[slot] for slot in writable]), strict=True))
 
 
 def assign(call: "Call", values: list[Any], slots: Sequence[int], owners: Mapping[int, int]) -> Any:

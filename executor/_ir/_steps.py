@@ -9,7 +9,7 @@ import attrs
 from .._base import Origin
 from ._op import Op
 
-Settings: TypeAlias = tuple[tuple[str, Any], ...]
+ParamItems: TypeAlias = tuple[tuple[str, Any], ...]
 
 ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -31,7 +31,7 @@ _MAX_EXPONENT, _MAX_BITS = 1024, 1024  # a formula may come from a file, and mus
 
 
 @attrs.frozen(repr=False)
-class Formula:
+class SizeExpr:
     """A number that follows from the sizes which a graph is bound to. It stands in attributes.
 
     `sign` is in `ARITHMETIC`, and each side is a formula or a number. Or it is `LENGTH`, for the
@@ -45,7 +45,7 @@ class Formula:
     def evaluate(self, length: Callable[[int, int], int]) -> Any:
         if self.sign == LENGTH:
             return length(self.left, self.right)
-        sides = (x.evaluate(length) if type(x) is Formula else x for x in (self.left, self.right))
+        sides = (x.evaluate(length) if type(x) is SizeExpr else x for x in (self.left, self.right))
         left, right = sides
         if self.sign == "**" and abs(right) > _MAX_EXPONENT:
             raise OverflowError(f"the exponent in {self} is too large")
@@ -54,24 +54,24 @@ class Formula:
             raise OverflowError(f"{self} is too large")
         return result
 
-    def lengths(self) -> Iterator["Formula"]:
+    def lengths(self) -> Iterator["SizeExpr"]:
         if self.sign == LENGTH:
             yield self
         for side in (self.left, self.right):
-            if type(side) is Formula:
+            if type(side) is SizeExpr:
                 yield from side.lengths()
 
-    def moved(self, move: Callable[[int], int]) -> "Formula":
+    def moved(self, move: Callable[[int], int]) -> "SizeExpr":
         if self.sign == LENGTH:
-            return Formula(LENGTH, move(self.left), self.right)
-        sides = (x.moved(move) if type(x) is Formula else x for x in (self.left, self.right))
-        return Formula(self.sign, *sides)
+            return SizeExpr(LENGTH, move(self.left), self.right)
+        sides = (x.moved(move) if type(x) is SizeExpr else x for x in (self.left, self.right))
+        return SizeExpr(self.sign, *sides)
 
     def describe(self, name: Callable[[int], str]) -> str:
         if self.sign == LENGTH:
             return f"{name(self.left)}.shape[{self.right}]"
         left, right = (
-            x.describe(name) if type(x) is Formula else repr(x) for x in (self.left, self.right)
+            x.describe(name) if type(x) is SizeExpr else repr(x) for x in (self.left, self.right)
         )
         return f"({left} {self.sign} {right})"
 
@@ -99,19 +99,19 @@ class Step(NamedTuple):
     """Slot `i` is the result of step `i`, and slot `~i` is input `i`."""
 
     op: Op
-    settings: Settings  # the attributes, which may hold formulas and graphs
+    params: ParamItems  # the attributes, which may hold formulas and graphs
     operands: tuple[int, ...]
     origin: Origin | None = None
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return dict(self.settings)
+        return dict(self.params)
 
     def measured(self) -> list[int]:
         """The slots whose lengths the attributes depend on."""
-        return [leaf.left for formula in find(self.settings, Formula) for leaf in formula.lengths()]
+        return [leaf.left for formula in find(self.params, SizeExpr) for leaf in formula.lengths()]
 
     def moved(self, move: Callable[[int], int]) -> "Step":
         """The same step on renumbered slots."""
-        settings = self.settings and substitute(self.settings, Formula, lambda f: f.moved(move))
-        return Step(self.op, settings, tuple(map(move, self.operands)), self.origin)
+        params = self.params and substitute(self.params, SizeExpr, lambda f: f.moved(move))
+        return Step(self.op, params, tuple(map(move, self.operands)), self.origin)

@@ -31,8 +31,8 @@ from ._probes import Log, Outcome, Record, Wait, clock, following
 from ._queue import (
     ALL_SYNCHRONOUS,
     Queue,
+    ScopeState,
     Ticket,
-    Work,
     active,
     deferred,
     enter_deferred,

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from ._node import Node
-from ._queue import Queue, Work
+from ._queue import Queue, ScopeState
 
 
 @attrs.define(eq=False)
@@ -20,7 +20,7 @@ class Ambient:
     """One record, so that dispatch reads one context variable. Never changed once current."""
 
     queue: Queue | None = None  # None stands for the thread's default executor
-    work: Work | None = None
+    work: ScopeState | None = None
     interceptors: tuple[Any, ...] = ()  # innermost last
     node: Node | None = None  # the node whose user code this is
     recorders: frozenset[Any] = frozenset()  # the tapes that were entered, in the stack or not

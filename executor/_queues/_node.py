@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ._clients import Client
     from ._failures import Failure
     from ._parts import Parts
-    from ._queue import Queue, Work
+    from ._queue import Queue, ScopeState
 
 
 now: Callable[[], int] = itertools.count(1).__next__
@@ -123,7 +123,7 @@ class Node(Event):
         self,
         queue: "Queue",
         client: "Client",
-        work: "Work | None",
+        work: "ScopeState | None",
         inputs: tuple[Any, ...],
         nbytes: int,
         call: "Call | None",
@@ -140,7 +140,7 @@ class Node(Event):
         self.nbytes = nbytes
         self.call: Call | None = call
         self.bases: dict[int, int] | None = None  # of the inputs that are small views; see `Queue`
-        for source in () if call is not None and call.away else inputs:
+        for source in () if call is not None and call.off_host else inputs:
             if type(source) is Node:
                 if (made_by := source.call) is not None and made_by.op.kind is _VIEW:
                     self.note_base(source)
@@ -226,7 +226,7 @@ class Node(Event):
         if self.is_write and type(first := inputs[0]) is Node and first.done:
             # The variable has never had a value, which is no harm to a write that only replaces it.
             assert self.call is not None
-            body = (self.call.local or self.call).body
+            body = (self.call.device_free or self.call).body
             if body is not None and ~0 not in body.program.last_uses():
                 self.previous, inputs[0] = first, self.call.inputs[0].empty()
         self.inputs = tuple(inputs)

@@ -55,19 +55,19 @@ ALL_SYNCHRONOUS = os.environ.get("EAGERLY_SYNC", "") not in ("", "0")
 
 
 @attrs.define(eq=False)
-class Work:
+class ScopeState:
     """The state of one `scope`, which the nodes submitted inside it point to."""
 
     scope: object
     queue: "Queue"
-    outer: "Work | None"
+    outer: "ScopeState | None"
     block: bool = True
     ticket: "Ticket | None" = None
     ended: float = math.inf  # a task that was started in the block may go on submitting after it
 
-    def chain(self, when: float) -> Iterator["Work"]:
+    def chain(self, when: float) -> Iterator["ScopeState"]:
         """This block and those around it, as far as they were open at `when`."""
-        work: Work | None = self
+        work: ScopeState | None = self
         while work is not None:
             if when < work.ended:
                 yield work
@@ -118,7 +118,7 @@ class Queue:
     base_bytes: int = 0
     last_burst: float = -math.inf  # when it last grew to a multiple of `_BURST` nodes
     reserved: int = 0
-    line: deque[Ticket] = attrs.Factory(deque)
+    admission_queue: deque[Ticket] = attrs.Factory(deque)
     marks: deque[Event] = attrs.Factory(deque)  # each fires when the nodes up to its seq are gone
     barriers: deque[tuple[int, Event]] = attrs.Factory(deque)  # nodes after seq wait for the event
     accounts: dict["Client", "Account"] = attrs.Factory(dict)
@@ -128,7 +128,9 @@ class Queue:
     parked_on: Event | None = None  # what the head waits for, which restarts the queue
     started: int = 0  # the seq of the last node that can no longer be cancelled
     finished: int = 0  # the seq of the last node whose outcome is known
-    singly: int = 0  # the seq up to which nodes run alone, since their batch failed on a device
+    run_alone_until: int = (
+        0  # the seq up to which nodes run alone, since their batch failed on a device
+    )
     background: dict["Device", None] = attrs.Factory(dict)  # where its work may outlast its nodes
     executor: Any = None  # the public face
 
@@ -244,7 +246,7 @@ class Queue:
 
     def advance(self) -> None:
         """Tell those who wait for progress or room, after nodes have left or slots came back."""
-        nodes, marks, line = self.nodes, self.marks, self.line
+        nodes, marks, line = self.nodes, self.marks, self.admission_queue
         if not nodes:
             self.nbytes = self.base_bytes = 0
             self.bases.clear()

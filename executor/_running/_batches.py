@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import cpu
 from .._base import count_references, forget_copies, is_interrupt, own, quiet
-from .._compiler import MIN_HEIR_BYTES
+from .._compiler import MIN_DONATED_BYTES
 from .._devices import run_on
 from .._ir import Call, Halt, Kind, Program, Spec, holds_devices, serving
 from .._queues import Ambient, Event, Failure, Node, Queue, ambient, logger, looping_node
@@ -34,14 +34,14 @@ def choose(queue: Queue, until: Event | None) -> tuple[list[Node], float]:
     head = next(nodes)
     assert head.call is not None
     batch, cost = [head], head.call.cost
-    if not head.call.batchable or head.errstate is not None or head.seq <= queue.singly:
+    if not head.call.batchable or head.errstate is not None or head.seq <= queue.run_alone_until:
         return batch, cost
-    site, timed = head.call.site, not head.call.prompt
+    site, timed = head.call.device, not head.call.nonblocking
     barrier = queue.barriers[0][0] if queue.barriers else None
     awaited = head is until or bool(head.waiters)
     for node in islice(nodes, MAX_NODES - 1):
         call = node.call
-        if call is None or not call.batchable or call.site is not site:
+        if call is None or not call.batchable or call.device is not site:
             break
         if node.errstate is not None or node.failure is not None:
             break
@@ -80,26 +80,26 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
     """Give nodes their outcomes and advance `queue.finished`. If interrupted, it can be redone."""
     call, context = batch[0].call, quiet()
     assert call is not None
-    if call.away:
+    if call.off_host:
         context.run(serving.set, queue)
     if call.op.user_code:  # so that a wait in it that could never end is refused
         context.run(ambient.set, Ambient(node=batch[0]))
     if call.loops:
         context.run(looping_node.set, batch[0])
     if len(batch) > 1:
-        program, inputs, spares = _program_of(batch)
+        program, inputs, donated = _program_of(batch)
         try:
-            if call.site is None:
-                values, on_engine = context.run(cpu.run, program, inputs, threads, spares)
+            if call.device is None:
+                values, on_engine = context.run(cpu.run, program, inputs, threads, donated)
             else:
-                values, on_engine = context.run(run_on, call.site, program, inputs), 0
+                values, on_engine = context.run(run_on, call.device, program, inputs), 0
         except BaseException as error:  # going node by node finds the one to blame
-            if is_interrupt(error) and (call.prompt or not call.away):
+            if is_interrupt(error) and (call.nonblocking or not call.off_host):
                 raise
             if queue.finished >= batch[-1].seq:
                 raise  # its inputs have been overwritten, so it must not run again
-            if call.away:
-                queue.singly = batch[-1].seq
+            if call.off_host:
+                queue.run_alone_until = batch[-1].seq
             elif not isinstance(error, MemoryError):
                 logger.exception("a batch could not be run as one")
         else:
@@ -110,7 +110,9 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
     try:
         node.value, on_engine = context.run(_compute_alone, node, threads)
     except BaseException as error:
-        foreign = call.op.user_code or (call.away and not call.prompt)  # code that is not ours
+        foreign = call.op.user_code or (
+            call.off_host and not call.nonblocking
+        )  # code that is not ours
         if (not foreign and is_interrupt(error)) or queue.finished >= node.seq:
             raise
         if isinstance(error, Halt) and node.parts is not None and node.failure is None:
@@ -118,7 +120,7 @@ def compute(queue: Queue, batch: list[Node], threads: int) -> None:
         cause = error.error if isinstance(error, Halt) else error
         if not foreign:
             cause.__traceback__ = None  # only our own frames, which would pin the operands
-        elif call.away and not queue.synchronous:
+        elif call.off_host and not queue.synchronous:
             clear_frames(cause.__traceback__)  # their locals would pin the device's memory
         node.failure = node.failure or Failure.raised(cause, node)  # it may have been cancelled
         del cause
@@ -145,7 +147,7 @@ def _finish(queue: Queue, last: Node, size: int, on_engine: int) -> None:
     queue.plain += size - on_engine
 
 
-def _program_of(batch: list[Node]) -> tuple[Program, list[Any], cpu.Spares | None]:
+def _program_of(batch: list[Node]) -> tuple[Program, list[Any], cpu.DonatedInputs | None]:
     """The batch as a program whose outputs are the values that something outside it holds."""
     # C does the looping here, which halves what this costs each node.
     holders = count_references(batch)
@@ -160,8 +162,8 @@ def _program_of(batch: list[Node]) -> tuple[Program, list[Any], cpu.Spares | Non
     del sources
     holders = count_references(inputs)
     unseen = {slot for slot, uses in large if holders[~slot] == uses}
-    spares = cpu.Spares(unseen, partial(_hand_out, batch, program)) if unseen else None
-    return program, inputs, spares
+    donated = cpu.DonatedInputs(unseen, partial(_hand_out, batch, program)) if unseen else None
+    return program, inputs, donated
 
 
 @holds_devices
@@ -177,7 +179,7 @@ def _program(
         if slot < 0:
             specs.setdefault(slot, spec)
     outputs = [at for at, held in enumerate(holders) if held - uses[at] > 1]  # the queue holds one
-    large = [(slot, uses[slot]) for slot, spec in specs.items() if spec.nbytes >= MIN_HEIR_BYTES]
+    large = [(slot, uses[slot]) for slot, spec in specs.items() if spec.nbytes >= MIN_DONATED_BYTES]
     return Program(tuple(specs.values()), instructions, tuple(outputs)), large
 
 
@@ -187,35 +189,37 @@ def _compute_alone(node: Node, threads: int) -> tuple[Any, int]:
     if node.errstate is not None:
         with np.errstate(**node.errstate):
             return call.run(*node.inputs), 0
-    if call.away:
+    if call.off_host:
         return call.run(*node.inputs), 0
     if call.op.overwrite is not None and call.overwrites and only_reader(node):
         forget_copies(node.inputs[0])
         with own.lock:  # or a forked child could get half of the write
             return call.op.overwrite(*node.inputs, **call.attrs), 0
-    spares = None
-    is_large = call.output.nbytes >= MIN_HEIR_BYTES
+    donated = None
+    is_large = call.output.nbytes >= MIN_DONATED_BYTES
     if is_large and (call.batchable or call.body is not None) and not call.loops:
         holders = count_references(node.inputs)
         if 0 in holders:
             unseen = {~at for at, held in enumerate(holders) if not held}
-            spares = cpu.Spares(unseen, partial(_hand_out_alone, node), _donated(node, unseen))
-    return cpu.run_call(call, node.inputs, threads, spares)
+            donated = cpu.DonatedInputs(
+                unseen, partial(_hand_out_alone, node), _writable_inputs(node, unseen)
+            )
+    return cpu.run_call(call, node.inputs, threads, donated)
 
 
-def _donated(node: Node, unseen: set[int]) -> set[int]:
+def _writable_inputs(node: Node, unseen: set[int]) -> set[int]:
     """The inputs that a body's assignments may write to. Signals would make it run twice."""
     call = node.call
     assert call is not None
     if not call.targets or threading.current_thread() is threading.main_thread():
         return set()
     assert call.body is not None
-    donated = unseen & call.targets.keys()
+    writable = unseen & call.targets.keys()
     # After a failure a variable has its last write, or else its old value, which must be intact.
     for _, access in node.parts.writes if node.parts else ():
         if call.body.program.outputs[access.writes[0][1]] != call.targets.get(~access.position):
-            donated.discard(~access.position)
-    return donated
+            writable.discard(~access.position)
+    return writable
 
 
 def only_reader(node: Node) -> bool:

@@ -46,12 +46,12 @@ def abandon_all(outcome: Callable[[Node], Failure]) -> None:
     nodes = queued_nodes()
     for queue in active:
         queue.runner = None
-        for event in (*queue.marks, *queue.line, *queue.nodes):
+        for event in (*queue.marks, *queue.admission_queue, *queue.nodes):
             event.waiters = None
         for node in queue.nodes:
             for part in node.parts.nodes if node.parts else ():
                 part.waiters = None
-        queue.line.clear()
+        queue.admission_queue.clear()
         queue.barriers.clear()
     for node in nodes:
         if node.call is not None and node.seq <= node.queue.finished and node.failure is None:

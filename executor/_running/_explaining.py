@@ -46,8 +46,8 @@ def _report(queue: Queue) -> Iterator[str]:
     facts = [f"{len(queue.nodes)} in flight" if queue.nodes else "idle"]
     if queue.reserved:
         facts.append(f"{queue.reserved} reserved")
-    if queue.line:
-        facts.append(f"{len(queue.line)} waiting for room")
+    if queue.admission_queue:
+        facts.append(f"{len(queue.admission_queue)} waiting for room")
     if queue.closed:
         facts.append("closed")
     yield f"executor {queue.name!r}: {', '.join(facts)}"
@@ -100,7 +100,7 @@ def _position(node: Node) -> str:
     """Where a running function has got to, or the device that an op is on."""
     job = node.job  # which its runner clears without LOCK
     if job is None:
-        return f" on {node.call.site}" if node.call and node.call.site else ""
+        return f" on {node.call.device}" if node.call and node.call.device else ""
     for top in _top_frames():
         for frame, _ in walk_stack(top):
             if frame.f_code is job.call.__code__ and frame.f_locals.get("node") is node:

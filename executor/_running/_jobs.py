@@ -193,17 +193,17 @@ class _Tether:
     """Held only by an event loop, so that one which ends too soon cannot strand a node."""
 
     def __init__(self, job: CoroutineJob, node: Node) -> None:
-        self._job, self._node, self._taut = job, node, True
+        self._job, self._node, self._armed = job, node, True
 
     def __del__(self) -> None:
-        if self._taut:
+        if self._armed:
             self._job.abandon(self._node)
 
     def start_on_trio(self) -> None:
         job, spawn = self._job, sys.modules["trio"].lowlevel.spawn_system_task
         with suppress(RuntimeError):  # the run is ending
             spawn(job.main, self._node, name=job.name, context=job.context)
-            self._taut = False  # trio runs every task to its end
+            self._armed = False  # trio runs every task to its end
 
     def start_on_asyncio(self, loop: Any) -> None:
         job = self._job

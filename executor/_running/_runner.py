@@ -217,7 +217,9 @@ def _step(
                 return None, 0, head
             queue.nbytes -= head.nbytes
             nodes.popleft()
-            if not nodes or ((queue.marks or queue.line) and nodes[0].seq > queue.finished):
+            if not nodes or (
+                (queue.marks or queue.admission_queue) and nodes[0].seq > queue.finished
+            ):
                 queue.advance()
             continue
         if until is not None and until.done:
@@ -243,8 +245,11 @@ def _step(
             batch, cost = _batches.choose(queue, until)
             # Only a worker writes to a body's inputs in place.
             too_long = cost > patience or bool(head.call.targets and patience < math.inf)
-            if head.call.away:  # it may block, so it is neither for a client nor worth a core
-                cost, too_long = 0.0, patience < math.inf and not (patience and head.call.prompt)
+            if head.call.off_host:  # it may block, so it is neither for a client nor worth a core
+                cost, too_long = (
+                    0.0,
+                    patience < math.inf and not (patience and head.call.nonblocking),
+                )
         if too_long:
             workers.request(_work, queue)
             break

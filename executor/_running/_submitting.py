@@ -37,7 +37,7 @@ def submit(node: Node) -> None:
             return
         try:  # `with LOCK` takes twice as long
             _acquire()
-            unusual = queue.closed or queue.line or queue.accounts or queue.reserved
+            unusual = queue.closed or queue.admission_queue or queue.accounts or queue.reserved
             has_room = (  # the usual case of `fits`, whose call adds a twentieth to a submit
                 len(queue.nodes) < (queue.limit or 0)
                 and queue.nbytes + node.nbytes <= (queue.byte_limit or 0)
@@ -142,14 +142,16 @@ def _try_to_admit(node: Node, ticket: Ticket) -> bool:
     held = next((w.ticket for w in scopes if w.ticket and w.ticket.count), None)
     ticket.count = 0 if held or from_own_node else 1
     # A signal's handler must not wait behind the submit that it has interrupted.
-    interrupts = any(x.thread == ticket.thread and x is not ticket for x in queue.line)
+    interrupts = any(x.thread == ticket.thread and x is not ticket for x in queue.admission_queue)
     goes_first = ticket.count == 0 or ticket.on_loop or interrupts
     estimate = node.nbytes if node.call is None else node.call.nbytes  # not an earlier recount
     if queue.byte_limit is not None and queue.pinned(node) + estimate > queue.byte_limit:
         queue.recount_bytes(node)
     else:
         node.nbytes = estimate
-    if (goes_first or not queue.line or queue.line[0] is ticket) and queue.admits(ticket):
+    if (
+        goes_first or not queue.admission_queue or queue.admission_queue[0] is ticket
+    ) and queue.admits(ticket):
         _append(node)
         if held:
             held.count -= 1
@@ -158,8 +160,8 @@ def _try_to_admit(node: Node, ticket: Ticket) -> bool:
     if not all(work.block for work in scopes):
         kick(queue)
         raise QueueFullError(f"executor {queue.name!r} is full; await room with `scope(reserve=n)`")
-    if ticket not in queue.line:
-        queue.line.insert(0 if goes_first else len(queue.line), ticket)
+    if ticket not in queue.admission_queue:
+        queue.admission_queue.insert(0 if goes_first else len(queue.admission_queue), ticket)
     ticket.done = False
     queue.advance()
     return False
@@ -185,7 +187,7 @@ async def reserve(ticket: Ticket) -> None:
     with LOCK:
         if queue.closed:
             raise closed_error(queue)
-        queue.line.append(ticket)
+        queue.admission_queue.append(ticket)
         queue.advance()
     await suspend(ticket)
     if queue.closed:
@@ -199,9 +201,9 @@ def withdraw(ticket: Ticket) -> None:
         if ticket.node is None and ticket.done:
             queue.reserved -= ticket.count
         ticket.count = 0
-        if ticket in queue.line:
-            queue.line.remove(ticket)
-        if queue.line:
+        if ticket in queue.admission_queue:
+            queue.admission_queue.remove(ticket)
+        if queue.admission_queue:
             queue.advance()
 
 
@@ -209,7 +211,7 @@ def refuse_work(queue: Queue) -> None:
     with LOCK:
         queue.closed = True
         queue.refresh()
-        for ticket in queue.line:
+        for ticket in queue.admission_queue:
             if ticket.node is None:
                 ticket.count = 0
             ticket.fire()

@@ -49,27 +49,27 @@ def set_num_threads(n: int) -> None:
     _threads = operator.index(n)
 
 
-class Spares(NamedTuple):
+class DonatedInputs(NamedTuple):
     """Inputs that nothing else will read, so results may be written over them.
 
-    That cannot be done twice. So first `promise` is given the arrays that will hold the outputs;
-    and the C function that it returns is called in one step with the writing.
+    That cannot be done twice. So `prepare_commit` is first given the arrays that will hold the
+    outputs, and the C function that it returns is called in one step with the writing.
 
-    Assignments may write to the `donated` ones at any step, so that run must not be interrupted.
+    Assignments may write to the `writable` ones at any step, so that run must not be interrupted.
     """
 
     slots: set[int]
-    promise: Callable[[list[Any]], Callable[[], object]]
-    donated: Collection[int] = ()
+    prepare_commit: Callable[[list[Any]], Callable[[], object]]
+    writable: Collection[int] = ()
 
 
 def run(
-    program: Program, inputs: Sequence[Any], threads: int, spares: Spares | None = None
+    program: Program, inputs: Sequence[Any], threads: int, donated: DonatedInputs | None = None
 ) -> tuple[list[Any], int]:
     """The program's outputs, and how many of its instructions ran on the engine."""
     calls = (call for call, _ in program.instructions if call.op.kind is not Kind.VIEW)
     if any(call.nbytes > _TINY * 8 for call in calls) and (engine := engine_if_ready()):
-        return engine.run(program, inputs, threads, spares)
+        return engine.run(program, inputs, threads, donated)
     return program.interpret(inputs), 0
 
 
@@ -77,20 +77,20 @@ Host.run_on_engine = lambda program, inputs: run(program, inputs, _threads)[0]
 
 
 def run_call(
-    call: "Call", inputs: Sequence[Any], threads: int, spares: Spares | None = None
+    call: "Call", inputs: Sequence[Any], threads: int, donated: DonatedInputs | None = None
 ) -> tuple[Any, int]:
     """`run`, for one call. Alone, it needs the engine only to fuse its steps or to split it."""
-    many_steps = call.body is not None or call.op.formula is not None
+    many_steps = call.body is not None or call.op.scalar_fn is not None
     if (many_steps or (call.batchable and call.cost > _ALONE_NS)) and (engine := engine_if_ready()):
-        return engine.run_call(call, inputs, threads, spares)
-    if spares and spares.donated and (body := call.body):
+        return engine.run_call(call, inputs, threads, donated)
+    if donated and donated.writable and (body := call.body):
         return body.pack(
-            body.program.interpret((*inputs, *body.constants), body, spares.donated)
+            body.program.interpret((*inputs, *body.constants), body, donated.writable)
         ), 0
     return call.run(*inputs), 0
 
 
-def quicken_when_hot(call: "Call") -> Callable[..., Any]:
+def engine_when_hot(call: "Call") -> Callable[..., Any]:
     """The plain form of `call`, which hands over to the engine if it is used much."""
     uses = itertools.count()
 

@@ -9,7 +9,7 @@ from .._compiler import MAX_ROW
 from .._ir import Call, DType, Kind, Spec, holds_devices
 from . import _layout as at
 from ._loops import is_compilable, numpy_loop
-from ._outlined import covers_outline
+from ._opaque import covers_lowering
 
 
 @holds_devices
@@ -20,8 +20,8 @@ def covers(call: Call) -> bool:
         return all(covers(each) for each, _ in call.body.program.instructions)
     if not call.batchable or not all(spec.size for spec in (*inputs, output)):
         return False
-    if call.outline is not None:
-        return covers_outline(call)
+    if call.lowering is not None:
+        return covers_lowering(call)
     if op.kind is Kind.VIEW:
         return True
     if op.kind is Kind.CAST:

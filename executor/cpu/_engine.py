@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._base import forget_copies
-from .._compiler import Step
+from .._compiler import Segment
 from .._ir import (
     HAND_OFF_NS,
     Array,
@@ -19,7 +19,7 @@ from .._ir import (
     is_private,
     spec_like,
 )
-from . import Spares, in_background
+from . import DonatedInputs, in_background
 from . import _layout as at
 from ._crew import Crew, Native
 from ._loops import numpy_loop
@@ -35,10 +35,12 @@ def _body_of(call: Call) -> Body:
     return Body(Program.of(call), (), several=False)
 
 
-def _take_spares(step: Step[Table], values: list[Any], spares: Spares) -> dict[int, Array]:
+def _take_donated(
+    step: Segment[Table], values: list[Any], donated: DonatedInputs
+) -> dict[int, Array]:
     """The inputs that results are to be written over."""
-    taken, left = {}, set(spares.slots)
-    for slot, choices in step.heirs.items():
+    taken, left = {}, set(donated.slots)
+    for slot, choices in step.donations.items():
         for choice in choices:
             if choice in left and is_private(array := values[choice]):
                 forget_copies(array)
@@ -53,13 +55,13 @@ class Engine:
         self.crew = Crew(Native(code))
 
     def run(
-        self, program: Program, inputs: Sequence[Any], threads: int, spares: Spares | None
+        self, program: Program, inputs: Sequence[Any], threads: int, donated: DonatedInputs | None
     ) -> tuple[list[Any], int]:
         """The outputs, and how many instructions ran without the GIL."""
-        return self._follow(plan(program), inputs, threads, None, spares)
+        return self._follow(plan(program), inputs, threads, None, donated)
 
     def run_call(
-        self, call: Call, inputs: Sequence[Any], threads: int, spares: Spares | None = None
+        self, call: Call, inputs: Sequence[Any], threads: int, donated: DonatedInputs | None = None
     ) -> tuple[Any, int]:
         """`run`, for one call; which from now on is left to the engine on its callers too."""
         body = call.body or _body_of(call)
@@ -67,12 +69,14 @@ class Engine:
         if prepared is None:  # a traced function's plan lasts as long as the function does
             prepared = make_plan(body.program, share=True) if body.origins else plan(body.program)
             body.plans[self] = prepared
-        if call.quick is not call.run and prepared.covered:
-            call.quick = partial(self._run_on_caller, prepared, body)
+        if call.fast_run is not call.run and prepared.covered:
+            call.fast_run = partial(self._run_on_caller, prepared, body)
             extras = len(prepared.steps) + len(body.program.outputs) - 2
             hand_off = HAND_OFF_NS + _EXTRA_NS * min(extras, _MAX_EXTRAS)
             call.inline = call.inline or prepared.cost < hand_off
-        outputs, covered = self._follow(prepared, (*inputs, *body.constants), threads, body, spares)
+        outputs, covered = self._follow(
+            prepared, (*inputs, *body.constants), threads, body, donated
+        )
         return body.pack(outputs), min(covered, 1)
 
     def _run_on_caller(self, prepared: Plan, body: Body, *operands: Any) -> Any:
@@ -84,12 +88,12 @@ class Engine:
         inputs: Sequence[Any],
         threads: int,
         body: Body | None = None,
-        spares: Spares | None = None,
+        donated: DonatedInputs | None = None,
     ) -> tuple[list[Any], int]:
         program, covered = prepared.program, prepared.covered
         values = [*prepared.blank, *reversed(inputs)]
         read = values.__getitem__  # before Python 3.12, a comprehension costs a call
-        owners = count_owners(values, spares.donated) if spares else {}
+        owners = count_owners(values, donated.writable) if donated else {}
         prepared.uses_left -= 1
         if prepared.uses_left < 0:
             in_background(prepared.merge)
@@ -109,7 +113,7 @@ class Engine:
                     raise
             else:
                 arrays, commit = [*map(read, step.reads)], None
-                taken = _take_spares(step, values, spares) if spares and step.heirs else None
+                taken = _take_donated(step, values, donated) if donated and step.donations else None
                 for slot, allocate in step.writes:
                     values[slot] = array = taken[slot] if taken and slot in taken else allocate()
                     arrays.append(array)
@@ -118,8 +122,8 @@ class Engine:
                 for slot in step.views:
                     call, operands = program.instructions[slot]
                     values[slot] = call.run(values[operands[0]])
-                if spares and taken:
-                    commit = spares.promise([*map(read, program.outputs)])
+                if donated and taken:
+                    commit = donated.prepare_commit([*map(read, program.outputs)])
                 if not self.crew.run(step.table, tuple(arrays), threads, commit):
                     # It met values that only NumPy can get right.
                     part, feeds = program.extract(step.members, step.results)

@@ -16,7 +16,7 @@ from . import _layout as at
 from ._compiling import Gait, compile_loop, compiles, conversion
 from ._coverage import fold_shape, is_sequential
 from ._loops import Loop, numpy_loop
-from ._outlined import stages_of
+from ._opaque import stages_of
 from ._products import product_stage
 from ._table import Grid, Instruction, Operand, Port, Stage, coalesce, immediate
 
@@ -48,7 +48,7 @@ def lower(group: Program, beside_blas: bool, merge: bool) -> Lowered:
         sharing = at.BLAS_THREADS if cost > _SHARE_WITH_BLAS_NS else at.NOBODY
     else:
         sharing = at.CREW if cost > _SHARE_NS else at.NOBODY
-    if calls[0].outline is not None:
+    if calls[0].lowering is not None:
         sources = [~slot for slot in group.instructions[0][1]]
         return Lowered(stages_of(calls[0], sources, len(group.inputs), sharing))
     sweep = _Sweep(group, merge)

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from .._compiler import Step, fuse, lay_out, steps_of
+from .._compiler import Segment, fuse, lay_out, steps_of
 from .._ir import (
     PYTHON_CALL_NS,
     Kind,
@@ -33,7 +33,7 @@ class Plan:
     program: Program  # with no composites
     blank: Sequence[Any]  # its slots, up to the constants that composites bring
     sources: tuple[int, ...]  # for each instruction, the original one that it comes from
-    steps: Sequence[Step[Table]]
+    steps: Sequence[Segment[Table]]
     covered: int  # how many of the original instructions the tables stand for
     cost: float  # nanoseconds; infinite if it must not run on a caller
     uses_left: float  # until `merge` would have paid for itself
@@ -72,7 +72,7 @@ def _uses_before_merging(program: Program) -> float:
     return (_MERGE_NS + _REPLAN_NS * len(instructions)) / saving if saving else math.inf
 
 
-def _with_table(step: Step[Table], whole: Program, merge: bool = False) -> Step[Table]:
+def _with_table(step: Segment[Table], whole: Program, merge: bool = False) -> Segment[Table]:
     calls = (whole.instructions[at][0] for at in step.members)
     products = (call for call in calls if call.op.kind is Kind.PRODUCT)
     beside_blas = any(split_product(*call.inputs).wakes_blas for call in products)
@@ -89,7 +89,7 @@ def _with_table(step: Step[Table], whole: Program, merge: bool = False) -> Step[
         step,
         writes=[(slot, allocator(spec)) for slot, spec in step.writes],
         arena=step.arena and arena_allocator(step.arena),
-        heirs={} if step.table.can_fail else step.heirs,  # giving up needs the inputs
+        donations={} if step.table.can_fail else step.donations,  # giving up needs the inputs
     )
 
 

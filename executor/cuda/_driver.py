@@ -96,11 +96,11 @@ class Graph:
         weakref.finalize(self, _library().cuGraphDestroy, graph).atexit = False
         node = _Handle()
         for function, blocks, words in launches:
-            settings = _Node(function.ptr, (blocks, 1, 1), (BLOCK, 1, 1), 0, _parameters(words))
+            params = _Node(function.ptr, (blocks, 1, 1), (BLOCK, 1, 1), 0, _parameters(words))
             before, node = node, _Handle()
             after = ctypes.byref(before), ctypes.c_size_t(bool(before))
-            _call("cuGraphAddKernelNode", ctypes.byref(node), graph, *after, ctypes.byref(settings))
-            self._nodes.append((node, ctypes.byref(settings)))
+            _call("cuGraphAddKernelNode", ctypes.byref(node), graph, *after, ctypes.byref(params))
+            self._nodes.append((node, ctypes.byref(params)))
         flags = ctypes.c_ulonglong(0)
         _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, flags)
         weakref.finalize(self, _library().cuGraphExecDestroy, self._executable).atexit = False

@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 from .._base import strict_errstate
-from .._compiler import Step, lay_out, resolve_views, steps_of
+from .._compiler import Segment, lay_out, resolve_views, steps_of
 from .._ir import (
     PART,
     UNKNOWN,
@@ -37,7 +37,7 @@ logger = logging.getLogger("eagerly.cuda")
 
 @holds_devices
 @lru_cache(maxsize=256)
-def _plan(program: Program, strict: bool) -> tuple[list[Step[Table]], set[int]]:
+def _plan(program: Program, strict: bool) -> tuple[list[Segment[Table]], set[int]]:
     """The steps, and the inputs that are viewed as another dtype.
 
     With `strict`, floating-point errors must raise, and a GPU keeps no flags for them.

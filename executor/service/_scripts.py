@@ -17,10 +17,10 @@ from .._ir import (
     PART,
     Array,
     Call,
-    Formula,
     Instruction,
     Kind,
     Program,
+    SizeExpr,
     Spec,
     Step,
     find,
@@ -55,13 +55,13 @@ def _decode_op(data: msgspec.Raw) -> Step:
     if len(data) > MAX_OP_BYTES:
         raise MemoryError(f"an op and its attributes take more than {MAX_OP_BYTES:,} bytes")
     step = decode_step(msgspec.json.decode(data), 0, 0, _no_graph)
-    op, settings = step.op, step.settings
-    if op.kind is Kind.COMPOSITE or op.crosses or any(find(settings, Formula)):
+    op, params = step.op, step.params
+    if op.kind is Kind.COMPOSITE or op.is_transfer or any(find(params, SizeExpr)):
         raise ValueError(f"{op.name} with these attributes is no op for a worker")
-    if op.user_code and settings:  # the key under which all clients' calls are cached
-        plain = {key: value for key, value in settings if key != "_spelling"}
-        settings = (*plain.items(), ("_spelling", repr(plain)))
-    return Step(op, settings, ())
+    if op.user_code and params:  # the key under which all clients' calls are cached
+        plain = {key: value for key, value in params if key != "_spelling"}
+        params = (*plain.items(), ("_spelling", repr(plain)))
+    return Step(op, params, ())
 
 
 class Bound(NamedTuple):
@@ -116,8 +116,8 @@ class Recipe:
         return Bound(program, peak_bytes(program), cost)
 
     def _call(self, place: int, *specs: Spec) -> Call:
-        op, settings, _, _ = self._ops[place]
-        call = bind_untrusted(op, specs, settings)
+        op, params, _, _ = self._ops[place]
+        call = bind_untrusted(op, specs, params)
         try:
             check_size(call.output, self._max_bytes, op.kind is Kind.OPAQUE and op.name != "full")
         except ValueError as error:

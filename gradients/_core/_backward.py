@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ..._ir import Attrs, DType, Op, Spec, spec_of
+from ..._ir import DType, Op, Params, Spec, spec_of
 from ..._queues import ambient
 from ...ops._array import ADD
 from ...ops._core import ASTYPE, History, Tensor, View, apply, apply_binary, scalar_array
 from ._primitives import fit, is_small_part, isolated, like, scale, widened
-from ._record import Record, Seeds, Steps
+from ._record import Record, Records, Seeds
 from ._recorder import Recorder
 from ._repeats import run_if_repeated
 from ._table import FIRST_OPERAND, Derivative, Rule
@@ -58,7 +58,7 @@ class Tape(Recorder):
         derivative: Derivative,
         op: Op | None,
         operands: Sequence[Any],
-        attrs: Attrs,
+        params: Params,
         result: Any,
     ) -> None:
         parents, histories, saved = [], [], []
@@ -79,7 +79,7 @@ class Tape(Recorder):
             if type(saved[at]) is Spec:
                 kept = operands[at]
                 saved[at] = kept._snapshot() if kept._aliases is None else _kept(kept)
-        record = Record(derivative, parents, histories, saved, attrs)
+        record = Record(derivative, parents, histories, saved, params)
         if type(result) is Tensor:
             record.out = Tensor(result._source, result._spec) if plan.keeps_out else result._spec
             self.annotate(result, record)
@@ -100,7 +100,7 @@ class Tape(Recorder):
         """
         wanted = [source for source in sources if source is not None]
         needed = set(wanted)
-        steps: Steps = []
+        steps: Records = []
         histories = list(map(operator.call, self.histories[:])) if keep else self.take_histories()
         for history in histories:
             if history is not None:
@@ -127,7 +127,7 @@ def _kept(operand: Tensor) -> Tensor:
     return value
 
 
-def _walk(steps: Steps, seeds: Seeds, sources: Sequence[Record], keep: bool) -> dict[Record, Any]:
+def _walk(steps: Records, seeds: Seeds, sources: Sequence[Record], keep: bool) -> dict[Record, Any]:
     """The backward pass, which uses up `steps`."""
     wanted = set(sources)
     needed = wanted.union([record for record, _ in steps])
@@ -242,13 +242,13 @@ def pull_back(
     out: Any,
     operands: Sequence[Any],
     needed: list[bool],
-    attrs: Attrs,
+    params: Params,
 ) -> list[Tensor | None]:
     """The gradient of each operand that is needed, in its shape and dtype."""
     known = [g, out, needed, *operands]
     if derivative.pointwise:
         unify(known, out._spec.dtype)
-    joint = None if derivative.together is None else derivative.together(known, attrs)
+    joint = None if derivative.together is None else derivative.together(known, params)
     shares: list[Tensor | None] = [None] * len(needed)
     # The first operand's rule may overwrite `g`, so it goes last.
     for position in range(len(needed) - 1, -1, -1):
@@ -259,9 +259,9 @@ def pull_back(
         elif (rule := derivative.rule_for(position)) is None:
             continue
         elif derivative.pointwise:
-            share = apply_pointwise(rule, known, attrs, adjoint=True)
+            share = apply_pointwise(rule, known, params, adjoint=True)
         else:
-            share = rule(known, attrs)
+            share = rule(known, params)
         if share is not None:
             shares[position] = fit(share, operands[position])
     return shares
@@ -279,8 +279,8 @@ def unify(known: list[Any], dtype: DType) -> None:
             known[at] = Tensor(scalar_array(operand, spec), spec)
 
 
-def apply_pointwise(rule: Rule, known: list[Any], attrs: Attrs, *, adjoint: bool) -> Any:
-    result = rule(known, attrs)
+def apply_pointwise(rule: Rule, known: list[Any], params: Params, *, adjoint: bool) -> Any:
+    result = rule(known, params)
     if 0 in rule.values:  # it took `g`
         return result
     return scale(known[0], ops.conj(result) if adjoint and result.dtype.kind == "c" else result)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..._ir import Attrs, Op
+from ..._ir import Op, Params
 from ..._queues import ambient, enter, leave
 from ...ops._core import Tensor, apply
 from ._recorder import Recorder
@@ -54,9 +54,9 @@ class Log(Recorder):
             self.converted.append(self.slot(value))
         return self.converted is not None
 
-    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
-        result = apply(op, *operands, **attrs)
-        self.add(partial(apply, op, **attrs), operands, result)
+    def intercept(self, op: Op, operands: Sequence[Any], params: Params) -> Any:
+        result = apply(op, *operands, **params)
+        self.add(partial(apply, op, **params), operands, result)
         return result
 
     def add(self, run: Callable[..., Any], operands: Sequence[Any], result: Any) -> None:

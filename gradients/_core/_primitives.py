@@ -73,10 +73,10 @@ def as_one_op(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     name = function.__name__.strip("_").replace("_", " ")
     op = Op(name, Kind.COMPOSITE, rule=partial(trace, function), decomposition=function)
 
-    def run(*operands: Tensor, **attrs: Any) -> Tensor:
+    def run(*operands: Tensor, **params: Any) -> Tensor:
         if current_tracer() is not None:
-            return function(*operands, **attrs)
-        return apply(op, *operands, **attrs)
+            return function(*operands, **params)
+        return apply(op, *operands, **params)
 
     return run
 
@@ -134,7 +134,7 @@ SCALE = declare(
     "scale",
     Kind.ELEMENTWISE,
     rule=_scale_rule,
-    formula=_scale_one,
+    scalar_fn=_scale_one,
     reference=_scale_all,
     cost=2 * CHEAP,
     example=_two_arrays,

@@ -18,18 +18,18 @@ class Record:
         parents: Sequence["Record | None"] = (),
         histories: Sequence[History] = (),
         operands: Sequence[Any] = (),
-        attrs: Any = None,
+        params: Any = None,
         out: Any = None,
     ) -> None:
         self.derivative = derivative  # None for one of several results, whose index is `attrs`
         self.parents = parents
         self.histories = histories  # of the parents, to keep them on the tape
         self.operands = operands  # values where a rule needs them, and otherwise specs
-        self.attrs = attrs
+        self.attrs = params
         self.out = out  # likewise, and without its history, which would make a cycle
 
 
-Steps: TypeAlias = list[tuple[Record, History | None]]
+Records: TypeAlias = list[tuple[Record, History | None]]
 """The records that a backward pass goes through, oldest first, each with its value's history."""
 
 Seeds: TypeAlias = Sequence[tuple[Record, Tensor]]

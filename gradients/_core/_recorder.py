@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..._base import LOCK, Origin, line_outside_libraries, user_line
-from ..._ir import Attrs, Kind, Op
+from ..._ir import Kind, Op, Params
 from ..._queues import Stack, ambient, enter, leave, open_recorders
 from ...ops._core import (
     STALE,
@@ -89,11 +89,11 @@ class Fence:
             raise LostGradientError("uses it in a submitted function")
         return False
 
-    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+    def intercept(self, op: Op, operands: Sequence[Any], params: Params) -> Any:
         for operand in operands:
             if type(operand) is Tensor and op is not STOP_GRADIENT:
                 self.convert(operand, "")
-        return apply(op, *operands, **attrs)
+        return apply(op, *operands, **params)
 
 
 class Recorder:
@@ -215,7 +215,7 @@ class Recorder:
         for history in self.take_histories():
             history.pop(self, None)
 
-    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+    def intercept(self, op: Op, operands: Sequence[Any], params: Params) -> Any:
         tracked = False
         for operand in operands:
             if type(operand) is Tensor and (history := operand._history) and self in history:
@@ -224,30 +224,30 @@ class Recorder:
         derivative = table.get(op)
         has_none = derivative is None or (derivative.only_reverse and self.is_forward)
         if has_none and tracked and op.kind is Kind.COMPOSITE:
-            is_free = bool(relaxed_traces) and varies(operands, attrs)
-            call, sources, _ = (prepare_example if is_free else prepare)(op, operands, attrs)
+            is_free = bool(relaxed_traces) and varies(operands, params)
+            call, sources, _ = (prepare_example if is_free else prepare)(op, operands, params)
             pairs = zip(operands, sources, strict=True)
             operands = [x if type(x) is Tensor else constant(source) for x, source in pairs]
             if call.body is not None and is_free:
-                return self._decompose(op, operands, attrs)
+                return self._decompose(op, operands, params)
             if call.body is not None:
                 with Unplaced():  # its constants are not the user's to move
                     return replay(call.body, operands, self.intercept)
-        if op.ufunc is not None and len(operands) == 2 and not attrs:
+        if op.ufunc is not None and len(operands) == 2 and not params:
             result: Any = apply_binary(op, operands[0], operands[1])
         else:
-            result = apply(op, *operands, **attrs)
+            result = apply(op, *operands, **params)
         if not tracked or op is STOP_GRADIENT:
             return result
         if type(result) is tuple or result._spec.dtype.kind in "fc":
-            self.record(derivative or self.stand_in(op), op, operands, attrs, result)
+            self.record(derivative or self.stand_in(op), op, operands, params, result)
         return result
 
-    def _decompose(self, op: Op, operands: Sequence[Tensor], attrs: Attrs) -> Any:
+    def _decompose(self, op: Op, operands: Sequence[Tensor], params: Params) -> Any:
         """A body holds for one size only, so follow the code that it would be traced from."""
         assert op.decomposition is not None
         with self.recording():
-            result = op.decomposition(*[x._snapshot() for x in operands], **attrs)
+            result = op.decomposition(*[x._snapshot() for x in operands], **params)
             results = [result] if isinstance(result, Tensor) else result
             values = tuple(map(self.value_of, results))
         return values[0] if isinstance(result, Tensor) else values
@@ -257,7 +257,7 @@ class Recorder:
         derivative: Derivative,
         op: Op | None,
         operands: Sequence[Any],
-        attrs: Attrs,
+        params: Params,
         result: Any,
     ) -> None:
         """Annotate `result`, a tensor or a tuple of them, given that some operand has a note."""

@@ -12,10 +12,10 @@ import attrs
 
 from ..._ir import Kind, Op, Spec, holds_devices
 from ...ops._core import Tensor, apply_several, prepare, trace
-from ._record import Record, Seeds, Steps
+from ._record import Record, Records, Seeds
 
 Gradients: TypeAlias = dict[Record, Any]
-Walk: TypeAlias = Callable[[Steps, Seeds, Sequence[Record], bool], Gradients]
+Walk: TypeAlias = Callable[[Records, Seeds, Sequence[Record], bool], Gradients]
 
 _USES_BEFORE_TRACING = 4
 _MAX_STEPS = 256
@@ -34,7 +34,7 @@ _passes: dict[tuple[Any, ...], int | _Traced] = holds_devices({})
 
 
 def run_if_repeated(
-    walk: Walk, steps: Steps, seeds: Seeds, sources: Sequence[Record]
+    walk: Walk, steps: Records, seeds: Seeds, sources: Sequence[Record]
 ) -> Gradients | None:
     """What `walk` would give, or None if this pass is new, large or not made of built-in rules."""
     described = _describe(steps, seeds, sources) if len(steps) <= _MAX_STEPS else None
@@ -56,7 +56,7 @@ def run_if_repeated(
 
 
 def _describe(
-    steps: Steps, seeds: Seeds, sources: Sequence[Record]
+    steps: Records, seeds: Seeds, sources: Sequence[Record]
 ) -> tuple[tuple[Any, ...], list[Tensor]] | None:
     """All that decides which ops the pass applies, and the values that it applies them to."""
     number: dict[Record | None, int] = dict(zip(sources, itertools.count()))
@@ -89,7 +89,7 @@ def _describe(
     return tuple(signature), tensors
 
 
-def _is_traceable(steps: Steps, tensors: Sequence[Tensor]) -> bool:
+def _is_traceable(steps: Records, tensors: Sequence[Tensor]) -> bool:
     for record, _ in steps:
         is_known = type(record.out) is Tensor or record.out.known
         if not (is_known and record.derivative and record.derivative.traceable):
@@ -99,7 +99,7 @@ def _is_traceable(steps: Steps, tensors: Sequence[Tensor]) -> bool:
 
 
 def _trace(
-    walk: Walk, steps: Steps, seeds: Seeds, sources: Sequence[Record], tensors: list[Tensor]
+    walk: Walk, steps: Records, seeds: Seeds, sources: Sequence[Record], tensors: list[Tensor]
 ) -> _Traced:
     results: dict[int, int | None] = {}
 
@@ -111,7 +111,7 @@ def _trace(
             out, *operands = [next(remaining) if type(x) is Tensor else x for x in saved]
             parents = list(map(twins.get, record.parents))
             twins[record] = Record(record.derivative, parents, (), operands, record.attrs, out)
-        twin_steps: Steps = [(twins[record], None) for record, _ in steps]
+        twin_steps: Records = [(twins[record], None) for record, _ in steps]
         twin_seeds = [(twins.get(record) or Record(), next(remaining)) for record, _ in seeds]
         found = walk(twin_steps, twin_seeds, [twins[source] for source in sources], True)
         outputs: list[Tensor] = []

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from ..._ir import PART, Attrs, Body, Op
+from ..._ir import PART, Body, Op, Params
 from ...ops._core import Tensor, apply, constant
 
-Apply: TypeAlias = Callable[[Op, Sequence[Any], Attrs], Any]
+Apply: TypeAlias = Callable[[Op, Sequence[Any], Params], Any]
 
 
-def dispatch(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
-    return apply(op, *operands, **attrs)
+def dispatch(op: Op, operands: Sequence[Any], params: Params) -> Any:
+    return apply(op, *operands, **params)
 
 
 def replay(body: Body, operands: Sequence[Tensor], run: Apply = dispatch) -> Any:

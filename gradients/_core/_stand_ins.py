@@ -21,11 +21,11 @@ def stand_in(op: Op) -> Derivative:
             f"{op.name} has no gradient rule; {remedy}pass its operands through `stop_gradient`"
         )
 
-    def late(g: Any, needed: list[bool], operands: list[Tensor], **attrs: Any) -> list[Any]:
+    def late(g: Any, needed: list[bool], operands: list[Tensor], **params: Any) -> list[Any]:
         gs = g if type(g) is tuple else (g,)
         gradient = _gradient_op(op, tuple(needed), tuple([each is not None for each in gs]))
         given = [each for each in gs if each is not None]
-        shares = iter(apply_several(gradient, *operands, *given, **attrs))
+        shares = iter(apply_several(gradient, *operands, *given, **params))
         return [next(shares) if wanted else None for wanted in needed]
 
     return describe("*operands", together=late if op.kind is Kind.COMPOSITE else missing)
@@ -35,14 +35,14 @@ def stand_in(op: Op) -> Derivative:
 def _gradient_op(op: Op, needed: tuple[bool, ...], given: tuple[bool, ...]) -> Op:
     """While lengths depend on data a composite has no body, so its gradient is a composite too."""
 
-    def forward(*operands: Tensor, **attrs: Any) -> Any:
-        result: Any = apply(op, *operands, **attrs)
+    def forward(*operands: Tensor, **params: Any) -> Any:
+        result: Any = apply(op, *operands, **params)
         return result if type(result) is tuple else (result,)
 
-    def gradients(*tensors: Tensor, **attrs: Any) -> list[Tensor]:
+    def gradients(*tensors: Tensor, **params: Any) -> list[Tensor]:
         operands, rest = tensors[: len(needed)], iter(tensors[len(needed) :])
         gs = [next(rest) if present else None for present in given]
-        shares = differentiate(partial(forward, **attrs), operands, needed, gs)
+        shares = differentiate(partial(forward, **params), operands, needed, gs)
         return [
             zeros_as(operand._spec) if share is None else apply(PACK, share)
             for share, operand, wanted in zip(shares, operands, needed, strict=True)

@@ -26,7 +26,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from ..._ir import Attrs, Op
+from ..._ir import Op, Params
 
 Linearity: TypeAlias = Literal["jointly", "separately"]
 
@@ -44,8 +44,8 @@ class Rule:
         self.function = function
         self.places: list[tuple[str, int | slice]] = []
         self.values: list[int | slice] = []  # the places whose values must be kept
-        self.settings: list[str] = []
-        self.takes_all_settings = False
+        self.params: list[str] = []
+        self.takes_all_params = False
         for name, parameter in inspect.signature(function).parameters.items():
             place = _FIXED.get(name, operands.get(name))
             if place is not None:
@@ -54,16 +54,16 @@ class Rule:
             elif name.removesuffix("_like") in operands:
                 self.places.append((name, operands[name.removesuffix("_like")]))
             elif parameter.kind is parameter.VAR_KEYWORD:
-                self.takes_all_settings = True
+                self.takes_all_params = True
             elif parameter.default is parameter.empty:
-                self.settings.append(name)
+                self.params.append(name)
 
-    def __call__(self, known: Sequence[Any], settings: Attrs) -> Any:
-        arguments = dict(settings) if self.takes_all_settings else {}
+    def __call__(self, known: Sequence[Any], params: Params) -> Any:
+        arguments = dict(params) if self.takes_all_params else {}
         for name, place in self.places:
             arguments[name] = known[place]
-        for name in self.settings:
-            arguments[name] = settings[name]
+        for name in self.params:
+            arguments[name] = params[name]
         return self.function(**arguments)
 
 

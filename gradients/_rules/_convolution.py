@@ -27,10 +27,10 @@ _MIN_CHANNELS = 16  # for a product of its own for each element of the kernel to
 class _Lines:
     """Where a convolution's images, and the gradient of its result, go in their lines."""
 
-    def __init__(self, images: Shape, weight: Shape, groups: int, **attrs: Any) -> None:
+    def __init__(self, images: Shape, weight: Shape, groups: int, **params: Any) -> None:
         self.images, self.groups = images, groups
-        self.slides: Sequence[Slide] = convolution_slides(weight, **attrs)
-        self.strides = down, across = attrs["stride"]
+        self.slides: Sequence[Slide] = convolution_slides(weight, **params)
+        self.strides = down, across = params["stride"]
         self.grid = rows, columns = tuple(map(_pitch, self.slides, images[2:]))
         self.length = images[0] * rows * columns
         offsets = product(*[range(0, slide.span, slide.dilation) for slide in self.slides])
@@ -84,9 +84,9 @@ def _pitch(slide: Slide, length: int) -> int:
     return max(positions, positions + overrun, -(-(slide.before + length) // stride))
 
 
-def _through_patches(g: Tensor, x: Tensor, weight: Tensor, at: int, **attrs: Any) -> Tensor:
+def _through_patches(g: Tensor, x: Tensor, weight: Tensor, at: int, **params: Any) -> Tensor:
     def convolve(*operands: Tensor) -> list[Tensor]:
-        return [CONV2D.decomposition(*operands, **attrs)]  # type: ignore[misc]
+        return [CONV2D.decomposition(*operands, **params)]  # type: ignore[misc]
 
     share = differentiate(convolve, (x, weight), (at == 0, at == 1), [g])[at]
     assert share is not None
@@ -94,18 +94,18 @@ def _through_patches(g: Tensor, x: Tensor, weight: Tensor, at: int, **attrs: Any
 
 
 @as_one_op
-def _image_gradient(g: Tensor, weight: Tensor, *, shape: Shape, **attrs: Any) -> Tensor:
+def _image_gradient(g: Tensor, weight: Tensor, *, shape: Shape, **params: Any) -> Tensor:
     def of_some(g: Tensor) -> Tensor:
-        return _gather(g, weight, (g.shape[0], *shape[1:]), **attrs)
+        return _gather(g, weight, (g.shape[0], *shape[1:]), **params)
 
     places = g.shape[0] * math.prod(g.shape[2:])
     return in_parts(of_some, g, places * shape[1] * math.prod(weight.shape[2:]) * g.itemsize)
 
 
-def _gather(g: Tensor, weight: Tensor, shape: Shape, **attrs: Any) -> Tensor:
-    lines = _Lines(shape, weight.shape, **attrs)
+def _gather(g: Tensor, weight: Tensor, shape: Shape, **params: Any) -> Tensor:
+    lines = _Lines(shape, weight.shape, **params)
     if not lines.suit(g, weight.shape):
-        return _through_patches(g, ops.broadcast_to(g.dtype.type(), shape), weight, 0, **attrs)
+        return _through_patches(g, ops.broadcast_to(g.dtype.type(), shape), weight, 0, **params)
     g, (groups, channels) = lines.of_gradient(g), (lines.groups, weight.shape[1])
     weight = ops.reshape(weight, (groups, g.shape[1], channels, len(lines.taps)))
     weight = ops.permute_dims(weight, (0, 3, 2, 1))
@@ -121,10 +121,10 @@ def _gather(g: Tensor, weight: Tensor, shape: Shape, **attrs: Any) -> Tensor:
 
 
 @as_one_op
-def _weight_gradient(g: Tensor, x: Tensor, *, shape: Shape, **attrs: Any) -> Tensor:
-    lines = _Lines(x.shape, shape, **attrs)
+def _weight_gradient(g: Tensor, x: Tensor, *, shape: Shape, **params: Any) -> Tensor:
+    lines = _Lines(x.shape, shape, **params)
     if not lines.suit(g, shape):
-        return _through_patches(g, x, ops.broadcast_to(g.dtype.type(), shape), 1, **attrs)
+        return _through_patches(g, x, ops.broadcast_to(g.dtype.type(), shape), 1, **params)
     g, x = span(lines.of_gradient(g), 2, lines.reach, None).mT, lines.of_images(x)
     seen = [span(x[phase], 2, ahead, ahead + lines.length) for phase, ahead in lines.taps]
     if shape[1] < _MIN_CHANNELS and shape[1] * g.shape[2] > 1:
@@ -140,14 +140,14 @@ def _batched(x: Tensor, g: Tensor) -> Tensor:
     return x if x.ndim == 4 else x[None]
 
 
-def _image_rule(g: Tensor, x_like: Like, weight: Tensor, **attrs: Any) -> Tensor:
+def _image_rule(g: Tensor, x_like: Like, weight: Tensor, **params: Any) -> Tensor:
     shape = (1, *x_like.shape)[-4:]
-    result = _image_gradient(_batched(g, g), _batched(weight, g), shape=shape, **attrs)
+    result = _image_gradient(_batched(g, g), _batched(weight, g), shape=shape, **params)
     return result if g.ndim == 4 else result[0]
 
 
-def _weight_rule(g: Tensor, x: Tensor, weight_like: Like, **attrs: Any) -> Tensor:
-    return _weight_gradient(_batched(g, g), _batched(x, g), shape=weight_like.shape, **attrs)
+def _weight_rule(g: Tensor, x: Tensor, weight_like: Like, **params: Any) -> Tensor:
+    return _weight_gradient(_batched(g, g), _batched(x, g), shape=weight_like.shape, **params)
 
 
 differentiable(

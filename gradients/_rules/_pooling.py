@@ -86,13 +86,13 @@ def _from_patches(g: Tensor, x_like: Like, slides: Sequence[Slide]) -> Tensor:
     g = ops.moveaxis(g, (0, 1), (-2, -1))
     for axis, slide in reversed(list(enumerate(slides, x_like.ndim - 2))):
         length = slide.before + x_like.shape[axis] + slide.after
-        settings = {"length": length, "stride": slide.stride, "dilation": slide.dilation}
-        g = apply(OVERLAP_ADD, g, axis=axis, **settings)
+        params = {"length": length, "stride": slide.stride, "dilation": slide.dilation}
+        g = apply(OVERLAP_ADD, g, axis=axis, **params)
     return apply(SLICE, g, key=inside(pad_widths(g.ndim, slides)))
 
 
-def _max_pool_rule(g: Tensor, x: Tensor, out: Tensor, **attrs: Any) -> Tensor:
-    slides = pooling_slides(x.shape, **attrs)
+def _max_pool_rule(g: Tensor, x: Tensor, out: Tensor, **params: Any) -> Tensor:
+    slides = pooling_slides(x.shape, **params)
     winners = attains(_patches(x, slides, -math.inf), out)
     if any(slide.before or slide.after for slide in slides):  # which ties with an image's own -inf
         image = ops.ones((1,) * (x.ndim - 2) + x.shape[-2:], dtype=bool)
@@ -100,11 +100,11 @@ def _max_pool_rule(g: Tensor, x: Tensor, out: Tensor, **attrs: Any) -> Tensor:
     return _from_patches(share_evenly(g, winners, (0, 1)), x, slides)
 
 
-def _avg_pool_rule(g: Tensor, x_like: Like, count_include_pad: bool, **attrs: Any) -> Tensor:
-    slides = pooling_slides(x_like.shape, **attrs)
+def _avg_pool_rule(g: Tensor, x_like: Like, count_include_pad: bool, **params: Any) -> Tensor:
+    slides = pooling_slides(x_like.shape, **params)
     g = widened(g)
     g = g / divisors(x_like.shape, slides, count_include_pad).astype(g.dtype)
-    return _from_patches(ops.broadcast_to(g, attrs["size"] + g.shape), x_like, slides)
+    return _from_patches(ops.broadcast_to(g, params["size"] + g.shape), x_like, slides)
 
 
 differentiable(MAX_POOL2D, "x", x=_max_pool_rule)

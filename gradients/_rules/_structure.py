@@ -130,8 +130,8 @@ table[SLICE].add_into = table[TAKE].add_into = _add_in_place
 
 
 def _refuse_mixed_bits(base: DType, path: ViewPath) -> None:
-    for _, settings in path:
-        if not _same_numbers(base, dtype := dict(settings).get("dtype", base)):
+    for _, params in path:
+        if not _same_numbers(base, dtype := dict(params).get("dtype", base)):
             raise NotImplementedError(
                 f"a write to {base} through a view as {dtype} has no gradient"
             )
@@ -150,12 +150,12 @@ def _overwritten_rule(
 def _assigned_rule(g: Tensor, indices: Sequence[Any], path: ViewPath, key: Key) -> Tensor:
     _refuse_mixed_bits(g.dtype, path)
     whole = g._spec
-    for name, settings in path:
+    for name, params in path:
         if name == RESHAPE.name:
-            g = ops.reshape(g, **dict(settings))
+            g = ops.reshape(g, **dict(params))
         else:
             g = apply(PACK, g) if name == VIEW.name else g
-            g = apply(registry[name], g, **dict(settings))
+            g = apply(registry[name], g, **dict(params))
     picked = _select(g, indices, key)
     if not indices and is_small_part(picked._spec, whole):
         return apply(PACK, picked)  # a view would keep the other rule from writing to `g` in place

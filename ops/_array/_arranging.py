@@ -60,7 +60,7 @@ def _concat_rule(*arrays: Spec, axis: int) -> tuple[Shape, DType]:
     return with_length(first.shape, axis, length), np.result_type(*{x.dtype for x in arrays})
 
 
-def _concat_outline(*arrays: Spec, axis: int) -> Boxes:
+def _concat_lowering(*arrays: Spec, axis: int) -> Boxes:
     origin, starts = (0,) * arrays[0].ndim, accumulate((x.shape[axis] for x in arrays), initial=0)
     corners = (with_length(origin, axis, start) for start in starts)
     return Boxes([Box(index, next(corners), x.shape) for index, x in enumerate(arrays)])
@@ -76,7 +76,7 @@ CONCAT = opaque(
     "concat",
     lambda *arrays, axis: np.concatenate(arrays, axis),
     _concat_rule,
-    outline=_concat_outline,
+    lowering=_concat_lowering,
     shortcut=lambda *_, axis: lambda *arrays: np.concatenate(arrays, axis),
     cost=CHEAP,
     example=_join_example,
@@ -171,7 +171,7 @@ ROTATE = opaque(
     "rotate",
     lambda x, *, shift: _rotation(x, shift=shift)(x),
     lambda x, *, shift: (x.shape, x.dtype),
-    outline=_rotated_boxes,
+    lowering=_rotated_boxes,
     shortcut=_rotation,
     cost=CHEAP,
     example=_rotate_example,
@@ -338,7 +338,7 @@ def _pad_rule(x: Spec, fill: Spec, *, widths: Widths, mode: PadMode) -> tuple[Sh
     return _padded(x.shape, widths), x.dtype
 
 
-def _pad_outline(x: Spec, fill: Spec, *, widths: Widths, mode: PadMode) -> Boxes | None:
+def _pad_lowering(x: Spec, fill: Spec, *, widths: Widths, mode: PadMode) -> Boxes | None:
     if mode != "constant" or fill.dtype != x.dtype:
         return None
     middle = Box(0, tuple([before for before, _ in widths]), x.shape)
@@ -355,7 +355,7 @@ PAD = opaque(
     "pad",
     _pad,
     _pad_rule,
-    outline=_pad_outline,
+    lowering=_pad_lowering,
     cost=0.5,
     promote=lambda x, _: (x, x),
     example=_pad_example,

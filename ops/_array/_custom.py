@@ -37,12 +37,12 @@ class CustomOp:
         update_wrapper(self, function, updated=())
         self.op = op
 
-    def __call__(self, /, *operands: Operand, **attributes: Any) -> Any:
-        if not attributes:
+    def __call__(self, /, *operands: Operand, **params: Any) -> Any:
+        if not params:
             return apply(self.op, *operands)
         if not self.op.user_code:
-            raise TypeError(f"{self.op.name} takes no keywords, and got {', '.join(attributes)}")
-        plain = {key: _plain(self.op.name, key, value) for key, value in attributes.items()}
+            raise TypeError(f"{self.op.name} takes no keywords, and got {', '.join(params)}")
+        plain = {key: _plain(self.op.name, key, value) for key, value in params.items()}
         # Calls are cached by their attributes, and the function may tell 1 from 1.0 and True.
         return apply(self.op, *operands, **plain, _spelling=repr(plain))
 
@@ -111,17 +111,17 @@ def _plain(name: str, key: str, value: Any) -> Any:
 def _define_function(
     function: Callable[..., Any], rule: Callable[..., Any] | None, name: str
 ) -> Op:
-    def checked_rule(*specs: Spec, _spelling: str = "", **attributes: Any) -> Spec | list[Spec]:
-        _check_arguments(name, function, specs, attributes)
+    def checked_rule(*specs: Spec, _spelling: str = "", **params: Any) -> Spec | list[Spec]:
+        _check_arguments(name, function, specs, params)
         if rule is None:
             if not specs:
                 raise TypeError(f"{name} has no operands to take its shape from; give it a rule")
             dtype = np.result_type(*(spec.dtype for spec in specs))
             return spec_of(broadcast_shape(name, *specs), dtype)
-        return _declared(name, rule(*specs, **attributes))
+        return _declared(name, rule(*specs, **params))
 
-    def run(*arrays: Array, _spelling: str = "", **attributes: Any) -> Any:
-        results = [function(*map(Tensor._present, arrays), **attributes)]
+    def run(*arrays: Array, _spelling: str = "", **params: Any) -> Any:
+        results = [function(*map(Tensor._present, arrays), **params)]
         several = isinstance(results[0], tuple | list)
         if several:
             results = list(results[0])
@@ -142,10 +142,10 @@ def _own(result: Any, shared: bool) -> Array:
 
 
 def _check_arguments(
-    name: str, function: Callable[..., Any], specs: tuple[Spec, ...], attributes: dict[str, Any]
+    name: str, function: Callable[..., Any], specs: tuple[Spec, ...], params: dict[str, Any]
 ) -> None:
     try:
-        inspect.signature(function).bind(*specs, **attributes)
+        inspect.signature(function).bind(*specs, **params)
     except ValueError:
         pass  # a compiled function need not have a signature
     except TypeError as error:

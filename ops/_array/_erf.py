@@ -46,7 +46,7 @@ def _single_precision(name: str, formula: Callable[[Any], Any]) -> Op:
         return [draw.array(draw.shape(), _FLOAT32, -5, 5)], {}
 
     cost = MODERATE  # on the engine; NumPy makes many passes
-    return declare(name, Kind.ELEMENTWISE, rule=rule, formula=formula, cost=cost, example=example)
+    return declare(name, Kind.ELEMENTWISE, rule=rule, scalar_fn=formula, cost=cost, example=example)
 
 
 class _SciPyErf:

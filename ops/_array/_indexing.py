@@ -224,9 +224,9 @@ def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
         for at, link in enumerate(links):
             if link.indices:
                 whole = take_again(base, links[:at])
-                part = apply(TAKE, whole, *link.indices, **link.settings)
+                part = apply(TAKE, whole, *link.indices, **link.params)
                 _write(take_again(part, links[at + 1 :]), key, indices, value)
-                return _write(whole, link.settings["key"], link.indices, part)
+                return _write(whole, link.params["key"], link.indices, part)
     if type(value) is Tensor:
         value = copied_if_view(value, base)
     elif (
@@ -246,7 +246,7 @@ def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
 
 def _is_slice(value: Tensor, x: Tensor, key: Key, indices: Sequence[Tensor]) -> bool:
     view = value._aliases
-    if type(view) is not View or view.read_only or view.settings.get("key") != key:
+    if type(view) is not View or view.read_only or view.params.get("key") != key:
         return False
     for at, index in enumerate(indices):
         if index._current() is not view.indices[at]._current():
@@ -331,12 +331,14 @@ def _assign_cost(x: Spec, value: Spec, *indices: Spec, path: ViewPath, key: Key)
     return _selection_cost(x, selected_shape(spec_at(x, path).shape, key, indices), indices)
 
 
-def _assign_outline(x: Spec, value: Spec, *indices: Spec, path: ViewPath, key: Key) -> Boxes | None:
+def _assign_lowering(
+    x: Spec, value: Spec, *indices: Spec, path: ViewPath, key: Key
+) -> Boxes | None:
     """Only for a box of half of `x` or more: a smaller one is better written in place."""
     if indices or value.dtype != x.dtype or any(name != SLICE.name for name, _ in path):
         return None
     spans = list(map(range, x.shape))
-    for each in (*(dict(settings)["key"] for _, settings in path), key):
+    for each in (*(dict(params)["key"] for _, params in path), key):
         if not all(type(entry) is tuple or entry == ELLIPSIS for entry in each):
             return None
         items = list(view_key(each))
@@ -362,7 +364,7 @@ ASSIGN = opaque(
     _assign,
     _assign_rule,
     overwrite=_overwrite,
-    outline=_assign_outline,
+    lowering=_assign_lowering,
     promote=lambda x, value, *indices: (x, x, *indices),
     cost=_assign_cost,
     example=_assign_example,

@@ -266,8 +266,8 @@ def _unique_rule(x: Spec, *, indices: bool, inverse: bool, counts: bool) -> list
 
 
 def _unique_example(draw: Sampler) -> Example:
-    settings = {name: draw.choice([False, True]) for name in ("indices", "inverse", "counts")}
-    return [draw.array(draw.shape(), draw.dtype())], settings
+    params = {name: draw.choice([False, True]) for name in ("indices", "inverse", "counts")}
+    return [draw.array(draw.shape(), draw.dtype())], params
 
 
 UNIQUE = opaque(

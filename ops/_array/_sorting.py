@@ -85,8 +85,8 @@ def _sort_example(draw: Sampler) -> Example:
 
 
 def _argsort_example(draw: Sampler) -> Example:
-    operands, settings = _sort_example(draw)
-    return operands, {**settings, "stable": True}
+    operands, params = _sort_example(draw)
+    return operands, {**params, "stable": True}
 
 
 SORT = opaque(

@@ -90,7 +90,7 @@ from ._scopes import (
     scopes,
     stacked,
 )
-from ._symbols import Scope, Symbol, current_tracer, open_traces
+from ._symbols import Symbol, TraceFrame, current_tracer, open_traces
 from ._tensor import History, Role, Tensor
 from ._tensor_spec import TensorSpec
 from ._views import (

@@ -21,13 +21,13 @@ from ._views import STALE, View, Views, prune_dead
 _new, _ambient_now = object.__new__, ambient.get
 
 
-def take_view(op: Op, x: Tensor, /, *, read_only: bool = False, **settings: Any) -> Tensor:
+def take_view(op: Op, x: Tensor, /, *, read_only: bool = False, **params: Any) -> Tensor:
     """Apply a view op, and tie the result to `x` so that each sees writes to the other."""
     if not x._spec.ndim and x._is_scalar():
         x = x._snapshot()._as_array()
     views = _views_of_base(x)
     writes = views.writes
-    call, source, current = op.calls.get((x._spec, *settings.items())), x._source, _ambient_now()
+    call, source, current = op.calls.get((x._spec, *params.items())), x._source, _ambient_now()
     queue = current.queue or defaults.queue
     unobserved = not (current.interceptors or open_recorders or _probes.logs)
     if call is not None and call.inline and type(source) is ndarray and queue.idle and unobserved:
@@ -35,32 +35,32 @@ def take_view(op: Op, x: Tensor, /, *, read_only: bool = False, **settings: Any)
         result._source, result._spec, result._history = call.run(source), call.output, None
         queue.inline += 1
     else:
-        result = apply(op, x, **settings)
-    result._aliases = _link(x, op, settings, read_only, ())
+        result = apply(op, x, **params)
+    result._aliases = _link(x, op, params, read_only, ())
     _enlist(result, views, writes)
     return result
 
 
-def take_pick(op: Op, x: Tensor, indices: Sequence[Tensor], /, **settings: Any) -> Tensor:
+def take_pick(op: Op, x: Tensor, indices: Sequence[Tensor], /, **params: Any) -> Tensor:
     """`take_view` at a position that tensors give. It is a copy, which writes must put back."""
     views = _views_of_base(x)
     frozen, writes = tuple([index._snapshot() for index in up_to_date(indices)]), views.writes
-    result = apply(op, x, *indices, **settings)
-    result._aliases = _link(x, op, settings, False, frozen)
+    result = apply(op, x, *indices, **params)
+    result._aliases = _link(x, op, params, False, frozen)
     _enlist(result, views, writes)
     return result
 
 
 def _link(
-    x: Tensor, op: Op, settings: dict[str, Any], read_only: bool, indices: tuple[Tensor, ...]
+    x: Tensor, op: Op, params: dict[str, Any], read_only: bool, indices: tuple[Tensor, ...]
 ) -> View:
     parent = x._aliases
     if type(parent) is View:
         read_only, picked = read_only or parent.read_only, bool(indices) or parent.picked
-        view = View(parent.base, parent, op, settings, read_only, indices, picked, x._spec)
+        view = View(parent.base, parent, op, params, read_only, indices, picked, x._spec)
         view.hidden_from = parent.hidden_from
     else:
-        view = View(x, None, op, settings, read_only, indices, bool(indices), x._spec)
+        view = View(x, None, op, params, read_only, indices, bool(indices), x._spec)
     if open_recorders and type(view.base) is not Tensor:
         current = _ambient_now()
         view.hidden_from |= current.recorders.difference(current.interceptors)
@@ -109,7 +109,7 @@ def refresh(tensor: Tensor) -> Tensor:
         enter(interceptors=stack, recorders=ambient.get().recorders.union(stack))
     try:
         for link in view.chain():
-            fresh = apply(link.op, fresh, *link.indices, **link.settings)
+            fresh = apply(link.op, fresh, *link.indices, **link.params)
     finally:
         if stack != active:
             leave()
@@ -146,9 +146,9 @@ def take_again(x: Tensor, links: Sequence[View]) -> Tensor:
     """The view of `x` that `links` lead to."""
     for link in links:
         if link.indices:
-            x = take_pick(link.op, x, link.indices, **link.settings)
+            x = take_pick(link.op, x, link.indices, **link.params)
         else:
-            x = take_view(link.op, x, read_only=link.read_only, **link.settings)
+            x = take_view(link.op, x, read_only=link.read_only, **link.params)
     return x
 
 

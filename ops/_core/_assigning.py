@@ -12,8 +12,8 @@ from numpy import ndarray
 
 from ... import cpu
 from ..._base import LOCK, _fork_guard, count_references, forget_copies
-from ..._compiler import MIN_HEIR_BYTES
-from ..._ir import HAND_OFF_NS, Attrs, Call, Op, Spec
+from ..._compiler import MIN_DONATED_BYTES
+from ..._ir import HAND_OFF_NS, Call, Op, Params, Spec
 from ..._queues import (
     Ambient,
     Node,
@@ -42,13 +42,13 @@ def copied_if_view(operand: Tensor, base: Tensor) -> Tensor:
     return _copy(operand) if type(view) is View and view.base is base else operand
 
 
-def detach_latest(base: Tensor, parent: View | None, **settings: Any) -> None:
+def detach_latest(base: Tensor, parent: View | None, **params: Any) -> None:
     """Make a copy of the last view that was taken of `base`, if it was taken in this way."""
     views: Any = base._aliases
     latest = views.references[-1]() if views.references else None
-    if latest is not None and (latest._aliases.parent, latest._aliases.settings) == (
+    if latest is not None and (latest._aliases.parent, latest._aliases.params) == (
         parent,
-        settings,
+        params,
     ):
         views.references.pop()
         latest._become(_copy(latest))
@@ -61,13 +61,13 @@ def _copy(x: Tensor) -> Tensor:
     return apply(ASTYPE, x, dtype=x.dtype)._like(x)
 
 
-def update(base: Tensor, op: Op, /, *given: Any, **settings: Any) -> None:
+def update(base: Tensor, op: Op, /, *given: Any, **params: Any) -> None:
     """Point `base` at `op(base, *operands)`, which must have its shape, dtype and layout.
 
     If that fails, reading `base` raises until the failure is delivered, then gives the old value.
     """
     if type(base) is not Tensor:  # a variable
-        base._write(op, given, settings)  # type: ignore[attr-defined]
+        base._write(op, given, params)  # type: ignore[attr-defined]
         return
     if (tracer := current_tracer()) is not None:
         tracer.before_assignment(base)
@@ -79,9 +79,9 @@ def update(base: Tensor, op: Op, /, *given: Any, **settings: Any) -> None:
     expire_views(base)  # first, because a view's hold on the buffer prevents writing in place
     try:
         if is_observed(current):
-            _update_observed(base, op, operands, settings)
+            _update_observed(base, op, operands, params)
         else:
-            call, sources, ready = prepare(op, (base, *operands), settings)
+            call, sources, ready = prepare(op, (base, *operands), params)
             if not (ready and op.overwrite is not None and _assign_now(base, call, sources)):
                 ready = ready and type(sources[0]) is ndarray
                 replace_value(current, base, call, sources, ready, is_effect=False)
@@ -126,16 +126,16 @@ def swap_source(target: Tensor, old: Any, new: Any) -> bool:
     return True
 
 
-def _update_observed(base: Tensor, op: Op, operands: Sequence[Any], settings: Attrs) -> None:
+def _update_observed(base: Tensor, op: Op, operands: Sequence[Any], params: Params) -> None:
     """Interceptors need the old value beforehand, so if another write comes first, go again."""
     while True:
         before = base._current()
         old = Tensor(before, base._spec)
         old._history = base._history
         if scopes():  # it stays on its device
-            result = apply_on(base.device, op, old, *operands, **settings)
+            result = apply_on(base.device, op, old, *operands, **params)
         else:
-            result = apply(op, old, *operands, **settings)
+            result = apply(op, old, *operands, **params)
         expire_views(base)
         if adopt_update(base, old, result):
             return
@@ -169,7 +169,7 @@ def _for_undoing(old: Tensor) -> History | None:
     """
     history = old._history or None
     has_only_tangents = history and all(getattr(each, "is_forward", False) for each in history)
-    if history is None or not has_only_tangents or old._spec.nbytes < MIN_HEIR_BYTES:
+    if history is None or not has_only_tangents or old._spec.nbytes < MIN_DONATED_BYTES:
         return history
     lost = NotImplementedError("the tangent of this tensor was lost with a write that failed")
     return History(dict.fromkeys(history, lost))

@@ -140,7 +140,7 @@ def view(name: str, reference: Callable[..., Any], **options: Any) -> Op:
 def opaque(
     name: str, reference: Callable[..., Any], rule: Callable[..., Any], **options: Any
 ) -> Op:
-    """An op that is one NumPy call between batches, unless it has an `outline`."""
+    """An op that is one NumPy call between batches, unless it has a `lowering`."""
     return declare(name, Kind.OPAQUE, reference=reference, rule=rule, **options)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._devices import bind
-from ..._ir import PART, Array, Attrs, Body, Call, Instruction, Op, Program, Spec
+from ..._ir import PART, Array, Body, Call, Instruction, Op, Params, Program, Spec
 from ..._queues import Ambient, ambient
 from ._dispatch import prepare
 from ._symbols import Symbol
@@ -20,8 +20,8 @@ class Tracer:
         self._constants: list[Array] = []
         self._instructions: list[Instruction] = []
 
-    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
-        call, sources, _ = prepare(op, operands, attrs)
+    def intercept(self, op: Op, operands: Sequence[Any], params: Params) -> Any:
+        call, sources, _ = prepare(op, operands, params)
         result = self._record(call, tuple(map(self._slot, sources, call.inputs)))
         if not call.output.parts:
             return result
@@ -54,11 +54,11 @@ class Tracer:
         return Body(program, tuple(self._constants), several=not isinstance(result, Tensor))
 
 
-def trace(function: Callable[..., Any], /, *specs: Spec, **attrs: Any) -> Body:
+def trace(function: Callable[..., Any], /, *specs: Spec, **params: Any) -> Body:
     """The program that `function` applies to tensors of `specs`."""
     tracer = Tracer(specs)
     token = ambient.set(Ambient(interceptors=(tracer,)))
     try:
-        return tracer.body(function(*tracer.arguments, **attrs))
+        return tracer.body(function(*tracer.arguments, **params))
     finally:
         ambient.reset(token)

@@ -21,7 +21,7 @@ from ..._base import (
     strict_errstate,
 )
 from ..._devices import Resident, bind
-from ..._ir import Array, Attrs, Call, Op, Spec, spec_like, spec_of
+from ..._ir import Array, Call, Op, Params, Spec, spec_like, spec_of
 from ..._queues import (
     Ambient,
     Node,
@@ -44,7 +44,7 @@ Operand: TypeAlias = Tensor | ArrayLike
 
 PYTHON_SCALARS = frozenset({bool, int, float, complex})
 _VALUES = (Resident, ndarray)
-_NO_ATTRS: Attrs = {}
+_NO_ATTRS: Params = {}
 _MAX_CACHED_CALLS = 1024  # for each op
 # Python builds a bound method for each call on an imported name, at 40 ns apiece.
 _new, _ambient_now, _errstate_now = object.__new__, ambient.get, numpy_errstate.get
@@ -54,7 +54,7 @@ _set_ambient, _reset_ambient = ambient.set, ambient.reset
 class Interceptor(Protocol):
     """A tape, a tracer or a device scope. Push one with `_ambient.enter`."""
 
-    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+    def intercept(self, op: Op, operands: Sequence[Any], params: Params) -> Any:
         """Give the op's result. Ops applied meanwhile see only the interceptors below this one.
 
         Each operand is a Python scalar or an up-to-date tensor.
@@ -67,12 +67,12 @@ class Interceptor(Protocol):
         """Hear of an implicit conversion, or refuse it. True keeps it from those below."""
 
 
-def apply(op: Op, /, *operands: Operand, **attrs: Any) -> Tensor:
+def apply(op: Op, /, *operands: Operand, **params: Any) -> Tensor:
     """Run `op` now, if that is cheaper than a hand-off and breaks no order, or else queue it."""
     current = _ambient_now()
     if current.interceptors or (open_recorders and not open_recorders <= current.recorders):
-        return _intercept(current, op, operands, attrs)  # type: ignore[no-any-return]
-    call, sources, ready = prepare(op, operands, attrs)
+        return _intercept(current, op, operands, params)  # type: ignore[no-any-return]
+    call, sources, ready = prepare(op, operands, params)
     return _launch(current, call, sources, ready)
 
 
@@ -114,7 +114,7 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
         ):  # `is_default_mode`
             tensor = _new(Tensor)  # `Tensor(value, spec)` is 0.1 us slower
             try:
-                tensor._source = quiet().run(call.quick, first, second)
+                tensor._source = quiet().run(call.fast_run, first, second)
             except Exception as error:
                 if is_interrupt(error):
                     raise
@@ -149,7 +149,7 @@ def apply_binary(op: Op, left: Any, right: Any) -> Tensor:
 
 def _launch(current: Ambient, call: Call, sources: Sequence[Any], ready: bool) -> Tensor:
     if ready and call.inline:
-        value = run_inline(current.queue or defaults.queue, call, call.quick, sources)
+        value = run_inline(current.queue or defaults.queue, call, call.fast_run, sources)
         if value is not None:
             spec = call.output
             if spec.parts:
@@ -180,7 +180,7 @@ def new_node(current: Ambient, call: Call, sources: Sequence[Any]) -> Node:
     return node
 
 
-def prepare(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[Any], bool]:
+def prepare(op: Op, operands: Sequence[Any], params: Params) -> tuple[Call, list[Any], bool]:
     """The call, its operands' sources, and whether those are all values. Raises on a mistake."""
     key: list[Any] = []
     sources = []
@@ -200,19 +200,19 @@ def prepare(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[A
             ready = ready and type(source) is ndarray
         key.append(operand._spec)
         sources.append(source)
-    if attrs:
-        key += attrs.items()
+    if params:
+        key += params.items()
     call = op.calls.get(tuple(key))
     if call is None:
         try:
-            call = _bind(op, key[: len(operands)], attrs)
+            call = _bind(op, key[: len(operands)], params)
         except Exception:
             unknown = [x for x in operands if isinstance(x, Tensor) and not x._spec.known]
             if not unknown:
                 raise
             for tensor in unknown:  # the rule cannot do without their lengths
                 tensor._known_spec()
-            return prepare(op, operands, attrs)
+            return prepare(op, operands, params)
         # A call that copies an operand is not cached, so that it meets the policy each time.
         if not check_operands(call, key):
             if len(op.calls) >= _MAX_CACHED_CALLS:
@@ -225,7 +225,7 @@ def prepare(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[A
     return call, sources, ready
 
 
-def _bind(op: Op, operands: list[Any], attrs: Attrs) -> Call:
+def _bind(op: Op, operands: list[Any], params: Params) -> Call:
     """Give Python scalars, which stand in `operands` as their types, dtypes; then bind."""
     kinds = [x.dtype if isinstance(x, Spec) else np.dtype(x) if x is bool else x for x in operands]
     if op.promote is not None and not all(isinstance(x, Spec) for x in operands):
@@ -234,7 +234,7 @@ def _bind(op: Op, operands: list[Any], attrs: Attrs) -> Call:
         x if isinstance(x, Spec) else spec_of((), np.dtype(kind))
         for x, kind in zip(operands, kinds, strict=True)
     ]
-    return bind(op, tuple(specs), tuple(attrs.items()))
+    return bind(op, tuple(specs), tuple(params.items()))
 
 
 def scalar_array(value: complex, spec: Spec) -> Array:
@@ -260,20 +260,20 @@ def up_to_date(operands: Sequence[Any]) -> list[Any]:
     return tensors
 
 
-def _intercept(current: Ambient, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+def _intercept(current: Ambient, op: Op, operands: Sequence[Any], params: Params) -> Any:
     if relaxed_traces and (tracer := current_tracer()) in relaxed_traces:
-        operands = tracer.lengths_as_tensors(op, operands, attrs)
+        operands = tracer.lengths_as_tensors(op, operands, params)
     tensors = up_to_date(operands)
     if not (current.interceptors and open_recorders <= current.recorders):
-        return _apply_elsewhere(current, op, tensors, attrs)
+        return _apply_elsewhere(current, op, tensors, params)
     token = _set_ambient(current.below or current.peeled())
     try:
-        return current.interceptors[-1].intercept(op, tensors, attrs)
+        return current.interceptors[-1].intercept(op, tensors, params)
     finally:
         _reset_ambient(token)
 
 
-def _apply_elsewhere(current: Ambient, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+def _apply_elsewhere(current: Ambient, op: Op, operands: Sequence[Any], params: Params) -> Any:
     """Apply an op while other threads or tasks have tapes open, which cannot record it."""
     others = open_recorders - current.recorders
     known = current.recorders | others
@@ -281,7 +281,7 @@ def _apply_elsewhere(current: Ambient, op: Op, operands: Sequence[Any], attrs: A
         Ambient(current.queue, current.work, current.interceptors, current.node, known)
     )
     try:
-        result = apply(op, *operands, **attrs)
+        result = apply(op, *operands, **params)
         for recorder in others:
             recorder.applied_elsewhere(op, operands, result)
     finally:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..._base import OUR_PACKAGES
-from ..._ir import ARITHMETIC, Formula
+from ..._ir import ARITHMETIC, SizeExpr
 from ._symbols import SizeTracer
 
 relaxed_traces: list[SizeTracer] = []
@@ -29,7 +29,7 @@ class Length:
 
     __slots__ = ("formula", "terms", "tracer", "value")
 
-    def __init__(self, value: Any, formula: Formula, tracer: SizeTracer, terms: int = 1):
+    def __init__(self, value: Any, formula: SizeExpr, tracer: SizeTracer, terms: int = 1):
         self.value, self.formula, self.tracer, self.terms = value, formula, tracer, terms
 
     # Not a subclass of int, whose value C code would read without telling.
@@ -43,7 +43,7 @@ class Length:
 
     def fixed(self) -> Any:
         """The value, to which the trace is from now on bound."""
-        self.tracer.assume(Formula("==", self.formula, self.value))
+        self.tracer.assume(SizeExpr("==", self.formula, self.value))
         return self.value
 
     def __bool__(self) -> bool:
@@ -126,12 +126,12 @@ def _combine(sign: str, left: Any, right: Any) -> Any:
     formulas = [side.formula if type(side) is Length else side for side in sides]
     tracer = max((length.tracer for length in lengths), key=lambda each: each.depth)
     if sign not in _OPPOSITE:
-        return Length(value, Formula(sign, *formulas), tracer, terms)
+        return Length(value, SizeExpr(sign, *formulas), tracer, terms)
     always = sides[0] is sides[1] or (
         terms == 2 and type(sides[1]) is int and sides[1] < (sign in ("<", ">="))
     )  # a plain length is never negative
     if not always:
-        tracer.assume(Formula(sign if value else _OPPOSITE[sign], *formulas))
+        tracer.assume(SizeExpr(sign if value else _OPPOSITE[sign], *formulas))
     return value
 
 

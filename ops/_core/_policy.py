@@ -50,9 +50,9 @@ def check_copy(op: Op, spec: Spec, target: Device) -> None:
 
 def check_operands(call: Call, kinds: Sequence[Any]) -> bool:
     """Check the copies that `call` implies, and say if there are any. Python scalars are free."""
-    if call.away:
+    if call.off_host:
         ops_on_devices[call.op] = None
-    if call.local is None:
+    if call.device_free is None:
         return False
     target = (call.output.parts[0] if call.output.parts else call.output).device
     foreign = [x for x in kinds if isinstance(x, Spec) and x.device is not target]

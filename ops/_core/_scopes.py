@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._devices import device_for, transfer
-from ..._ir import CPU, Attrs, Kind, Op, Spec, find_device, placed, spec_of
+from ..._ir import CPU, Kind, Op, Params, Spec, find_device, placed, spec_of
 from ..._ir import Device as Device
 from ..._ir import DeviceLike as DeviceLike
 from ..._queues import ambient, enter, leave
@@ -38,7 +38,12 @@ def _to_device_example(draw: Sampler) -> Example:
 
 
 TO_DEVICE = opaque(
-    "to_device", _to_device, _to_device_rule, cost=CHEAP, crosses=True, example=_to_device_example
+    "to_device",
+    _to_device,
+    _to_device_rule,
+    cost=CHEAP,
+    is_transfer=True,
+    example=_to_device_example,
 )
 """With `keep`, the copy is an implicit one, which stays with its source for the next op."""
 
@@ -69,10 +74,10 @@ class DeviceScope:
     def __init__(self, device: Device) -> None:
         self.device = device
 
-    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
-        if op.crosses or op.kind is Kind.VIEW:  # a view stays with the memory that it shows
-            return apply(op, *operands, **attrs)
-        result = apply(op, *brought_to(self.device, op, operands), **attrs)
+    def intercept(self, op: Op, operands: Sequence[Any], params: Params) -> Any:
+        if op.is_transfer or op.kind is Kind.VIEW:  # a view stays with the memory that it shows
+            return apply(op, *operands, **params)
+        result = apply(op, *brought_to(self.device, op, operands), **params)
         if any(type(x) is Tensor for x in operands):
             return result
         if type(result) is Tensor:  # it had nothing to follow
@@ -152,10 +157,10 @@ def beside(made: Tensor, *operands: Any) -> Tensor:
     return move(made, chosen_device(None, device_for(specs)), keep=True)
 
 
-def apply_on(given: DeviceLike, op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
+def apply_on(given: DeviceLike, op: Op, /, *operands: Any, **params: Any) -> Tensor:
     """`apply` on the chosen device, if there is one, with no regard for the policy."""
     if given is None and not (ambient.get().interceptors and scopes()):
-        return apply(op, *operands, **attrs)
+        return apply(op, *operands, **params)
     target = chosen_device(given)
     with Unplaced(), DeviceScope(target):
-        return apply(op, *operands, **attrs)
+        return apply(op, *operands, **params)

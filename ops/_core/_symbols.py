@@ -6,17 +6,17 @@ from typing import Any, Protocol
 import attrs
 
 from ..._base import Origin, user_line
-from ..._ir import Attrs, Formula, Op
+from ..._ir import Op, Params, SizeExpr
 from ..._queues import ambient
 
 _ambient_now = ambient.get
 
-open_traces: set["Scope"] = set()
+open_traces: set["TraceFrame"] = set()
 """On any thread. While there is none, a read need not ask whether it is being traced."""
 
 
 @attrs.define(eq=False)
-class Scope:
+class TraceFrame:
     """One run of a traced function, branch or loop body."""
 
     name: str
@@ -28,7 +28,7 @@ class Symbol:
     """The source of a traced tensor."""
 
     slot: int
-    scope: Scope | None = None
+    scope: TraceFrame | None = None
     origin: Origin | None = None
 
     def __str__(self) -> str:
@@ -53,7 +53,7 @@ class Symbol:
 class Tracer(Protocol):
     """What ops tell the interceptor that records a function. `_tracing` says what each does."""
 
-    scope: Scope
+    scope: TraceFrame
     outer: Any
 
     def symbol(self, tensor: Any) -> Symbol: ...
@@ -63,7 +63,7 @@ class Tracer(Protocol):
     def note_custom_gradient(self, value: Any, operands: Sequence[Any]) -> Any: ...
     def before_assignment(self, tensor: Any) -> None: ...
     def write_variable(
-        self, variable: Any, op: Op, operands: Sequence[Any], attrs: Attrs
+        self, variable: Any, op: Op, operands: Sequence[Any], params: Params
     ) -> Any: ...
     def key_from(self, generator: Any) -> Any: ...
 
@@ -77,9 +77,9 @@ class SizeTracer(Tracer, Protocol):
     @property
     def is_current(self) -> bool: ...
     def encloses(self, tracer: Any) -> bool: ...
-    def assume(self, condition: Formula) -> None: ...
+    def assume(self, condition: SizeExpr) -> None: ...
     def lengths_as_tensors(
-        self, op: Op, operands: Sequence[Any], attrs: Attrs
+        self, op: Op, operands: Sequence[Any], params: Params
     ) -> Sequence[Any]: ...
 
 

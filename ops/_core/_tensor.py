@@ -285,7 +285,7 @@ class Tensor(Handle[Array], TensorMethods):
             if step.indices:  # which may be pending, or out of range
                 return f"<Tensor {self._spec} pending>"
             assert step.op.reference is not None
-            value = step.op.reference(value, **step.settings)
+            value = step.op.reference(value, **step.params)
         values = np.array2string(np.asarray(value), separator=", ", prefix="Tensor(")
         elided = value.size == 0 or value.size > np.get_printoptions()["threshold"]
         shape = f"shape={value.shape}, " if elided else ""

@@ -8,13 +8,13 @@ import attrs
 
 from ..._base import LOCK
 from ..._devices import COPIED_VIEWS, bind
-from ..._ir import Array, Op, Settings, Spec, registry
+from ..._ir import Array, Op, ParamItems, Spec, registry
 from ._keys import joined
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
 
-ViewPath: TypeAlias = tuple[tuple[str, Settings], ...]
+ViewPath: TypeAlias = tuple[tuple[str, ParamItems], ...]
 """The name and the attributes of each view op that leads from a base to a view."""
 
 
@@ -43,7 +43,7 @@ class View:
     base: "Tensor"  # which may be a variable
     parent: "View | None"  # linked, so that `x = x[1:]` in a loop stays linear
     op: Op
-    settings: dict[str, Any]
+    params: dict[str, Any]
     read_only: bool
     indices: tuple["Tensor", ...]  # operands of `op`, which then copies: see `take_pick`
     picked: bool  # it, or a view that leads to it, has such operands
@@ -78,25 +78,25 @@ def _append_joined(chain: list[View], link: View) -> None:
     last = chain[-1] if chain else None
     if last is None or last.operand.example or not last.operand.known:
         return chain.append(link)
-    first, second, settings = last.settings, link.settings, None
+    first, second, params = last.params, link.params, None
     match last.op.name, link.op.name:
         case "slice", "slice" if None not in (*first["key"], *second["key"]):
-            settings = {"key": joined(last.operand.shape, first["key"], second["key"])}
+            params = {"key": joined(last.operand.shape, first["key"], second["key"])}
         case "permute_dims", "permute_dims":
-            settings = {"axes": tuple([first["axes"][axis] for axis in second["axes"]])}
+            params = {"axes": tuple([first["axes"][axis] for axis in second["axes"]])}
         case "reshape", "reshape":
-            settings = second
+            params = second
         case "permute_dims", "slice" if None not in second["key"]:
             picks = dict(zip(first["axes"], joined(link.operand.shape, second["key"]), strict=True))
             if all(type(pick) is tuple for pick in picks.values()):
                 key = {"key": tuple([picks[axis] for axis in sorted(picks)])}
                 chain.pop()
-                _append_joined(chain, attrs.evolve(link, settings=key, operand=last.operand))
+                _append_joined(chain, attrs.evolve(link, params=key, operand=last.operand))
                 sliced = bind(link.op, (last.operand,), tuple(key.items())).output
                 return chain.append(attrs.evolve(last, operand=sliced))
-    if settings is None:
+    if params is None:
         return chain.append(link)
-    chain[-1] = attrs.evolve(last, settings=settings)
+    chain[-1] = attrs.evolve(last, params=params)
 
 
 def prune_dead(references: list[weakref.ref[Any]]) -> int:
@@ -120,22 +120,22 @@ def locate(tensor: "Tensor") -> tuple["Tensor", ViewPath]:
     if view.read_only:
         raise ValueError("this view is read-only, as a broadcast is; assign to a copy")
     links = (view,) if view.parent is None else view.chain()
-    return view.base, tuple([(link.op.name, tuple(link.settings.items())) for link in links])
+    return view.base, tuple([(link.op.name, tuple(link.params.items())) for link in links])
 
 
 def follow(array: Array, path: ViewPath) -> Array:
     """The view of `array` that `path` leads to."""
-    for name, settings in path:
+    for name, params in path:
         reference = registry[COPIED_VIEWS.get(name, name)].reference
         assert reference is not None
-        array = reference(array, **dict(settings))
+        array = reference(array, **dict(params))
     return array
 
 
 def spec_at(x: Spec, path: ViewPath) -> Spec:
     """The shape and dtype of what `follow` gives."""
-    for name, settings in path:
-        x = bind(registry[name], (x,), settings).output
+    for name, params in path:
+        x = bind(registry[name], (x,), params).output
     return x
 
 

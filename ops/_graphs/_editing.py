@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ..._ir import LENGTH, Formula, Step, spec_of
+from ..._ir import LENGTH, SizeExpr, Step, spec_of
 from .._array import GUARD
 from .._core import TensorSpec
 from ._graph import Effect, Graph, Input, Value
@@ -75,7 +75,7 @@ def refine(graph: Graph, slot: int, shape: Sequence[int | None]) -> Graph:
         raise ValueError(f"the lengths of {graph.name_of(slot)} depend on data")
     resized = {graph.specs[slot].shape[axis]: n for axis, n in news.items()}
     if slot >= 0:
-        equalities = [Formula("==", Formula(LENGTH, slot, axis), n) for axis, n in news.items()]
+        equalities = [SizeExpr("==", SizeExpr(LENGTH, slot, axis), n) for axis, n in news.items()]
         guards = [Step(GUARD, (("holds", each),), ()) for each in equalities]
         graph = attrs.evolve(graph, steps=(*graph.steps, *guards))
     # The sizes at which the graph is held must now agree. Equal ones likely go together.
@@ -188,7 +188,7 @@ def import_graph(
             raise ValueError(f"{other.name} writes to {other.name_of(key)}, so it cannot be mapped")
         for axis in have.free:
             if (length := want.shape[axis]) is not None:
-                guards.append(Formula("==", Formula(LENGTH, slot, axis), length))
+                guards.append(SizeExpr("==", SizeExpr(LENGTH, slot, axis), length))
         editor.moved[replaced] = slot
     for guard in guards:
         editor.add_step(Step(GUARD, (("holds", guard),), ()))

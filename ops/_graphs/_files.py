@@ -20,7 +20,7 @@ from ..._devices import (
     encode_step,
     expect,
 )
-from ..._ir import UNKNOWN, Array, Call, Op, Settings, Spec, Step, spec_like, spec_of
+from ..._ir import UNKNOWN, Array, Call, Op, ParamItems, Spec, Step, spec_like, spec_of
 from .._core import Tensor
 from .._state import Variable
 from ..random import KEY_SPEC, Generator
@@ -190,9 +190,9 @@ class _Reader:
         graph.check(self._bind)
         return graph
 
-    def _bind(self, op: Op, inputs: tuple[Spec, ...], settings: Settings) -> Call:
+    def _bind(self, op: Op, inputs: tuple[Spec, ...], params: ParamItems) -> Call:
         try:
-            call = bind_untrusted(op, inputs, settings)
+            call = bind_untrusted(op, inputs, params)
             check_size(call.output, self._max_bytes)
         except Exception as error:  # a rule that is given nonsense may raise anything
             operands = ", ".join(map(repr, inputs[:8]))

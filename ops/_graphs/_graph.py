@@ -15,10 +15,10 @@ from ..._ir import (
     UNKNOWN,
     Body,
     Call,
-    Formula,
     Op,
+    ParamItems,
     Program,
-    Settings,
+    SizeExpr,
     Spec,
     Step,
     find,
@@ -35,7 +35,7 @@ __all__ = ["Graph"]
 Value: TypeAlias = str | int
 """A value of a graph, by its name or its slot."""
 
-Binder: TypeAlias = Callable[[Op, tuple[Spec, ...], Settings], Call]
+Binder: TypeAlias = Callable[[Op, tuple[Spec, ...], ParamItems], Call]
 
 
 @attrs.frozen(eq=False)
@@ -115,7 +115,7 @@ class Graph(Rewriting, Subgraph):
     @cached_property
     def _with_formulas(self) -> set[int]:
         steps = enumerate(self.steps)
-        return {at for at, step in steps if step.settings and any(find(step.settings, Formula))}
+        return {at for at, step in steps if step.params and any(find(step.params, SizeExpr))}
 
     def calls(
         self, specs: Sequence[Spec] | None = None, binder: Binder = bind, guarded: bool = True
@@ -133,22 +133,22 @@ class Graph(Rewriting, Subgraph):
             return known[slot].shape[axis]  # type: ignore[no-any-return]
 
         calls, with_formulas = [], self._with_formulas
-        for at, (op, settings, operands, origin) in enumerate(self.steps):
+        for at, (op, params, operands, origin) in enumerate(self.steps):
             inputs, how = tuple([known[slot] for slot in operands]), binder
             try:
                 if at in with_formulas:  # no public function has seen what they come to
-                    settings = substitute(settings, Formula, lambda each: each.evaluate(length))
+                    params = substitute(params, SizeExpr, lambda each: each.evaluate(length))
                     how = bind_untrusted if binder is bind else binder
-                if op is GUARD and settings != (("holds", True),):
+                if op is GUARD and params != (("holds", True),):
                     if guarded:
                         raise self._broken_guard(at)
-                    settings = (("holds", True),)
+                    params = (("holds", True),)
                 try:
-                    call = how(op, inputs, settings)
+                    call = how(op, inputs, params)
                 except ValueError:
                     if op is not RESHAPE:
                         raise
-                    call = how(RESHAPE_COPY, inputs, settings)  # this layout has no such view
+                    call = how(RESHAPE_COPY, inputs, params)  # this layout has no such view
             except Exception as error:
                 error.add_note(f"in step {at} of {self.name}" + f", from {origin}" * bool(origin))
                 raise
@@ -172,8 +172,8 @@ class Graph(Rewriting, Subgraph):
             versions.add((target, value))
 
     def _broken_guard(self, at: int) -> SizeError:
-        _, settings, _, origin = self.steps[at]
-        needs = [formula.describe(self.name_of) for formula in find(settings, Formula)]
+        _, params, _, origin = self.steps[at]
+        needs = [formula.describe(self.name_of) for formula in find(params, SizeExpr)]
         return SizeError(
             f"{self.name} only serves sizes for which {' '.join(needs)}"
             + (f", because of {origin}" if origin else "")
@@ -247,26 +247,26 @@ class Graph(Rewriting, Subgraph):
     def has_user_code(self) -> bool:
         return has_user_code(self.bind())
 
-    def settings_of(self, at: int, values: Any) -> Settings:
+    def settings_of(self, at: int, values: Any) -> ParamItems:
         """A step's attributes, given by slot the tensors that are its graph's values."""
 
-        def evaluate(formula: Formula) -> Any:
+        def evaluate(formula: SizeExpr) -> Any:
             return formula.evaluate(lambda slot, axis: values[slot].shape[axis])
 
-        settings = self.steps[at].settings
-        return substitute(settings, Formula, evaluate) if at in self._with_formulas else settings
+        params = self.steps[at].params
+        return substitute(params, SizeExpr, evaluate) if at in self._with_formulas else params
 
     def apply_step(self, at: int, values: Any) -> Any:
         """Dispatch one step, so that interceptors see it."""
         op, operands = self.steps[at].op, [values[slot] for slot in self.steps[at].operands]
-        settings = dict(self.settings_of(at, values))
+        params = dict(self.settings_of(at, values))
         if op is PART:
-            return operands[0][settings["index"]]
-        if op is GUARD and not settings["holds"]:
+            return operands[0][params["index"]]
+        if op is GUARD and not params["holds"]:
             raise self._broken_guard(at)
         if op is RESHAPE:
-            return xp.reshape(operands[0], **settings)._snapshot()
-        return None if op is GUARD else apply(op, *operands, **settings)
+            return xp.reshape(operands[0], **params)._snapshot()
+        return None if op is GUARD else apply(op, *operands, **params)
 
     def apply(self, *operands: Tensor) -> list[Tensor]:
         """Dispatch every step, on a tensor for each of `fed`. It gives what `bind`'s body does."""
@@ -348,14 +348,14 @@ class Graph(Rewriting, Subgraph):
         if self.is_relaxed and not shapes:
             shape = [None] * len(shape)
         for axis in range(len(shape)):
-            shape[axis] = self._pinned.get(Formula("length", slot, axis), shape[axis])
+            shape[axis] = self._pinned.get(SizeExpr("length", slot, axis), shape[axis])
         return TensorSpec(shape, self.specs[slot].dtype)
 
     @cached_property
     def _pinned(self) -> dict[Any, Any]:
         """The lengths that a guard holds to a number."""
-        guards = [step.settings for step in self.steps if step.op is GUARD]
-        formulas = find(tuple(guards), Formula)
+        guards = [step.params for step in self.steps if step.op is GUARD]
+        formulas = find(tuple(guards), SizeExpr)
         return {f.left: f.right for f in formulas if f.sign == "==" and type(f.right) is int}
 
     @cached_property

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from ..._base import LOCK, in_default_mode
-from ..._ir import Array, Call, Formula, Kind, Step, find, placed, spec_like
+from ..._ir import Array, Call, Kind, SizeExpr, Step, find, placed, spec_like
 from ._editing import Editor
 from ._graph import Graph, Input
 
@@ -136,7 +136,7 @@ def _is_pure(step: Step) -> bool:
     """Users' code may count its calls or read the world, and a graph may hold some."""
     if step.op.user_code:
         return False
-    return step.op.kind is Kind.ELEMENTWISE or not any(find(step.settings, Graph))
+    return step.op.kind is Kind.ELEMENTWISE or not any(find(step.params, Graph))
 
 
 def _fold(step: Step, call: Call, inputs: list[Input]) -> Array | None:
@@ -144,7 +144,7 @@ def _fold(step: Step, call: Call, inputs: list[Input]) -> Array | None:
         return None
     if call.nbytes > _MAX_FOLDED or not call.inline or not call.output.known or call.output.parts:
         return None
-    if any(find(step.settings, Formula)):
+    if any(find(step.params, SizeExpr)):
         return None
     try:
         with np.errstate(all="raise"):

@@ -16,7 +16,7 @@ import attrs
 from numpy import ndarray
 
 from ..._base import LOCK, strict_errstate
-from ..._ir import PART, Attrs, Body, Kind, Op, Spec
+from ..._ir import PART, Body, Kind, Op, Params, Spec
 from ..._queues import (
     Access,
     Ambient,
@@ -136,7 +136,7 @@ class Routine:
         if call is None:
             call = prepare(self.op, [Tensor(None, spec) for spec in key], {})[0]
         queue, specs = current.queue or defaults.queue, call.output.parts[:count]
-        values = run_inline(queue, call, call.quick, sources) if ready and call.inline else None
+        values = run_inline(queue, call, call.fast_run, sources) if ready and call.inline else None
         is_pure = not self._writes and _TENSORS.issuperset(map(type, operands))
         if values is not None and (is_pure or self._write_now(values, operands, versions)):
             return list(map(Tensor, values, specs)), sources
@@ -222,8 +222,8 @@ class _Launched:
     graph: Graph
     results: tuple[Tensor, ...]
 
-    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
-        return self.results if attrs.get("graph") is self.graph else apply(op, *operands, **attrs)
+    def intercept(self, op: Op, operands: Sequence[Any], params: Params) -> Any:
+        return self.results if params.get("graph") is self.graph else apply(op, *operands, **params)
 
     def read_variable(self, variable: Variable, value: Tensor) -> None:
         pass

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._ir import Formula, Step, find
+from ..._ir import SizeExpr, Step, find
 from .._array import GUARD
 from .._core import Tensor
 from .._state import Variable
@@ -16,15 +16,15 @@ from ._graph import Graph
 def _attribute(graph: Graph, value: Any) -> str:
     if type(value) is tuple:
         return f"({', '.join(_attribute(graph, item) for item in value)}{',' * (len(value) == 1)})"
-    if isinstance(value, Formula):
+    if isinstance(value, SizeExpr):
         return value.describe(graph.name_of)
     if isinstance(value, Graph):
         return value.name
     return str(value) if isinstance(value, np.dtype) else repr(value)
 
 
-def _settings(graph: Graph, step: Step) -> list[str]:
-    shown = [pair for pair in step.settings if not pair[0].startswith("_")]
+def _params(graph: Graph, step: Step) -> list[str]:
+    shown = [pair for pair in step.params if not pair[0].startswith("_")]
     return [f"{name}={_attribute(graph, value)}" for name, value in shown]
 
 
@@ -52,13 +52,13 @@ def listing(graph: Graph) -> str:
         writes.setdefault(after, []).append(f"{graph.name_of(target)} <- {graph.name_of(value)}")
     lines += writes.get(0, [])
     for at, step in enumerate(graph.steps):
-        given = ", ".join([*map(graph.name_of, step.operands), *_settings(graph, step)])
+        given = ", ".join([*map(graph.name_of, step.operands), *_params(graph, step)])
         line = f"{step.op.name}({given})"
         if step.op is not GUARD:
             line = f"{_declaration(graph, at)} = {line}"
         if step.origin is not None:
             line += f"  # {os.path.basename(step.origin.filename)}:{step.origin.lineno}"
-        lines += [*map(listing, find(step.settings, Graph)), line, *writes.get(at + 1, [])]
+        lines += [*map(listing, find(step.params, Graph)), line, *writes.get(at + 1, [])]
     results = list(map(graph.name_of, graph.outputs))
     if graph.output_names:
         results = list(map("{}={}".format, graph.output_names, results))
@@ -80,7 +80,7 @@ def dot(graph: Graph) -> str:
         label = _quoted(_declaration(graph, ~index), _source(each.source))
         lines.append(f"{~index} [label={label}, shape=ellipse]")
     for at, step in enumerate(graph.steps):
-        label = _quoted(_declaration(graph, at), step.op.name, *_settings(graph, step))
+        label = _quoted(_declaration(graph, at), step.op.name, *_params(graph, step))
         lines.append(f"{at} [label={label}]")
         lines += [f"{slot} -> {at}" for slot in step.operands]
         lines += [f"{slot} -> {at} [style=dotted]" for slot in dict.fromkeys(step.measured())]

@@ -42,10 +42,10 @@ def call_ufunc(
     if others and any(_overrides(kind, "__array_ufunc__") for kind in others):
         return NotImplemented
     if _are_plain(others) and all(isinstance(output, Tensor) for output in outputs):
-        settings = {key: value for key, value in kwargs.items() if key != "out"}
-        if outputs and method == "__call__" and not settings and _has_op(ufunc):
+        params = {key: value for key, value in kwargs.items() if key != "out"}
+        if outputs and method == "__call__" and not params and _has_op(ufunc):
             _attempt(check_ahead, (op_of_ufunc(ufunc), inputs, outputs), {"broadcasts": True})
-        results = _attempt(_ufunc_as_op, (ufunc, method, inputs, settings), {})
+        results = _attempt(_ufunc_as_op, (ufunc, method, inputs, params), {})
         if results is not NotImplemented:
             if not outputs:
                 return results
@@ -63,9 +63,9 @@ def call_ufunc(
 
 
 def _ufunc_as_op(
-    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], settings: dict[str, Any]
+    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], params: dict[str, Any]
 ) -> Any:
-    if method == "__call__" and not settings:
+    if method == "__call__" and not params:
         if ufunc is np.matmul:
             return xp.matmul(*inputs)
         if ufunc is np.vecdot:
@@ -76,9 +76,9 @@ def _ufunc_as_op(
     name = {"reduce": _REDUCTIONS, "accumulate": _ACCUMULATIONS}.get(method, {}).get(ufunc)
     if name is None or not xp.asarray(inputs[0]).ndim:
         return NotImplemented
-    if method == "accumulate" and settings.get("axis", 0) is None:  # an error, unlike in `cumsum`
+    if method == "accumulate" and params.get("axis", 0) is None:  # an error, unlike in `cumsum`
         return NotImplemented
-    return _try(getattr(Tensor, name), inputs, {"axis": 0, **settings})
+    return _try(getattr(Tensor, name), inputs, {"axis": 0, **params})
 
 
 @lru_cache(maxsize=1024)

@@ -94,7 +94,7 @@ def _remote_op(
                 raise ValueError(f"{name} gave shape {buffer.shape}, not {spec.shape}")
         return tuple(map(Resident.of, made, results))
 
-    return Op(name, Kind.OPAQUE, _declared, run, user_code=True, crosses=True)
+    return Op(name, Kind.OPAQUE, _declared, run, user_code=True, is_transfer=True)
 
 
 def _declared(*operands: Spec, results: tuple[Spec, ...]) -> list[Spec]:

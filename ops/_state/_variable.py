@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from ..._api import Handle
 from ..._base import LOCK
 from ..._devices import Resident
-from ..._ir import Array, Attrs, Op
+from ..._ir import Array, Op, Params
 from ..._queues import Node, ambient, current_client, defaults, deliver, open_recorders, resolve
 from ..._running import ReentryError, block, deadline_of, fetch, run_inline, suspend, wait_for
 from .. import _array as xp
@@ -103,7 +103,9 @@ class Write(Handle[Array]):
     def _on_host(self) -> Any:
         source = self._source
         return (
-            fetch(source) if type(source) is Node and source.call and source.call.away else source
+            fetch(source)
+            if type(source) is Node and source.call and source.call.off_host
+            else source
         )
 
     def result(self, timeout: float | None = None) -> Array:
@@ -185,16 +187,16 @@ class Variable(Tensor):
                 recorder.read_elsewhere(self, value)
         return value
 
-    def _write(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Write:
+    def _write(self, op: Op, operands: Sequence[Any], params: Params) -> Write:
         """Make `op(latest version, *operands)` the next version. It must have the same spec."""
         operands = brought_to(self._spec.device, op, operands)
         current, write = _ambient_now(), Write()
         try:
             if current.interceptors and (tracer := current_tracer()) is not None:
-                write._source = tracer.write_variable(self, op, up_to_date(operands), attrs)
+                write._source = tracer.write_variable(self, op, up_to_date(operands), params)
             else:
                 call, sources, ready = prepare(
-                    op, (Tensor(self._source, self._spec), *operands), attrs
+                    op, (Tensor(self._source, self._spec), *operands), params
                 )
                 expire_views(self)  # first, because their hold on the buffer prevents overwriting
                 write._source = replace_value(current, self, call, sources, ready, is_effect=True)

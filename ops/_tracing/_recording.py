@@ -10,14 +10,14 @@ import numpy as np
 
 from ..._base import Origin, numpy_errstate, strict_errstate, user_frame, user_line
 from ..._devices import bind
-from ..._ir import PART, Array, Attrs, Call, Op, Spec, Step, spec_like
+from ..._ir import PART, Array, Call, Op, Params, Spec, Step, spec_like
 from ..._queues import enter, leave
 from .._core import (
     Example,
     Sampler,
-    Scope,
     Symbol,
     Tensor,
+    TraceFrame,
     apply,
     composite,
     current_tracer,
@@ -76,7 +76,7 @@ class GraphTracer:
     """The interceptor at the bottom of the stack while a function, branch or loop is traced."""
 
     def __init__(self, name: str) -> None:
-        self.scope = Scope(name)
+        self.scope = TraceFrame(name)
         self.outer = graph_tracer()
         self.has_custom_gradient = False
         self._inputs: list[Input] = []
@@ -118,14 +118,14 @@ class GraphTracer:
         self._inputs.append(given)
         return Symbol(-len(self._inputs), self.scope)
 
-    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+    def intercept(self, op: Op, operands: Sequence[Any], params: Params) -> Any:
         if numpy_errstate.get(None) is not self._errstate and strict_errstate():
             raise NotImplementedError(
                 f"{self.scope.name} cannot be traced with `np.errstate` inside it, at "
                 f"{user_line()}; put that around the call"
             )
         symbols = [self.symbol(x) if type(x) is Tensor else None for x in operands]
-        call, sources, _ = prepare(op, operands, attrs)
+        call, sources, _ = prepare(op, operands, params)
         slots = [
             self._scalar(source) if symbol is None else symbol.slot
             for symbol, source in zip(symbols, sources, strict=True)
@@ -232,11 +232,11 @@ class GraphTracer:
         value._source = latest
 
     def write_variable(
-        self, variable: Variable, op: Op, operands: Sequence[Any], attrs: Attrs
+        self, variable: Variable, op: Op, operands: Sequence[Any], params: Params
     ) -> Symbol:
         first, latest = self.versions_of(variable)
         old = Tensor(latest, variable._spec)
-        latest = self.symbol(self.intercept(op, (old, *operands), attrs))
+        latest = self.symbol(self.intercept(op, (old, *operands), params))
         self._versions[variable] = first, latest
         self._effects.append(Effect(first.slot, latest.slot, len(self._steps)))
         return latest

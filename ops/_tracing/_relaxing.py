@@ -14,7 +14,7 @@ from typing import Any
 from attrs import evolve
 
 from ..._base import user_line
-from ..._ir import LENGTH, Attrs, Call, Formula, Kind, Op, Spec, Step, find, substitute
+from ..._ir import LENGTH, Call, Kind, Op, Params, SizeExpr, Spec, Step, find, substitute
 from .._array import GUARD
 from .._core import (
     NUMBER,
@@ -45,7 +45,7 @@ class RelaxedTracer(GraphTracer):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.depth: int = getattr(self.outer, "depth", 0) + 1
-        self._assumed: set[Formula] = set()
+        self._assumed: set[SizeExpr] = set()
         # By the ids of the bases on both sides of a `reshape`: shapes that chose view or copy.
         self.reshaped: dict[int, list[tuple[Any, ...]]] = {}
 
@@ -85,7 +85,7 @@ class RelaxedTracer(GraphTracer):
             twin = Tensor(tensor._source, spec)  # which no assignment points elsewhere
             shape: list[Any] = list(spec.shape)
             for axis in axes:
-                shape[axis] = Length(shape[axis], Formula(LENGTH, twin, axis), self)
+                shape[axis] = Length(shape[axis], SizeExpr(LENGTH, twin, axis), self)
             with_lengths = tuple(shape)
             size = _product(with_lengths, self)
             tensor._spec = twin._spec = evolve(spec, shape=with_lengths, size=size, example=spec)
@@ -93,7 +93,7 @@ class RelaxedTracer(GraphTracer):
     def _slot(self, tensor: Any) -> int:
         return self.symbol(tensor).slot
 
-    def assume(self, condition: Formula) -> None:
+    def assume(self, condition: SizeExpr) -> None:
         """Make the graph refuse sizes for which `condition` is false."""
         if self.scope.is_open:
             condition = condition.moved(self._slot)
@@ -110,23 +110,23 @@ class RelaxedTracer(GraphTracer):
             for length in shape:
                 operator.eq(length, 1)  # which leaves a guard
 
-    def intercept(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+    def intercept(self, op: Op, operands: Sequence[Any], params: Params) -> Any:
         def seen(length: Length) -> Any:
             return length if length.tracer.encloses(self) else length.fixed()
 
-        settings = substitute(tuple(attrs.items()), Length, seen)
-        has_lengths = any(True for _ in find(settings, Length))
+        param_items = substitute(tuple(params.items()), Length, seen)
+        has_lengths = any(True for _ in find(param_items, Length))
         given, is_free = [], has_lengths
         for operand in operands:
             if type(operand) is Tensor and operand._spec.example is not None:
                 operand, is_free = Tensor(self.symbol(operand), operand._spec.example), True
             given.append(operand)
-        result = super().intercept(op, given, dict(substitute(settings, Length, _example)))
+        result = super().intercept(op, given, dict(substitute(param_items, Length, _example)))
         results = result if type(result) is tuple else (result,)
         if has_lengths:
             at = results[0]._source.slot - (type(result) is tuple)
-            settings = substitute(settings, Length, lambda n: n.formula.moved(self._slot))
-            self._steps[at] = self._steps[at]._replace(settings=settings)
+            param_items = substitute(param_items, Length, lambda n: n.formula.moved(self._slot))
+            self._steps[at] = self._steps[at]._replace(params=param_items)
         shaped = [x._spec for x in operands if type(x) is Tensor and x.ndim]
         if is_free and op.kind is Kind.ELEMENTWISE and len(shaped) == 1:
             # The very same lengths, which saves guards when shapes are compared.
@@ -137,29 +137,31 @@ class RelaxedTracer(GraphTracer):
             self._relax(tensor, range(tensor.ndim))
         return result
 
-    def lengths_as_tensors(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Sequence[Any]:
+    def lengths_as_tensors(self, op: Op, operands: Sequence[Any], params: Params) -> Sequence[Any]:
         """Each length among the operands gets the dtype that a Python number would."""
         if not any(type(operand) is Length for operand in operands):
             return operands
-        call = prepare_example(op, operands, attrs)[0]
+        call = prepare_example(op, operands, params)[0]
         return [
             apply(NUMBER, value=operand, dtype=spec.dtype) if type(operand) is Length else operand
             for operand, spec in zip(operands, call.inputs, strict=True)
         ]
 
 
-def prepare_example(op: Op, operands: Sequence[Any], attrs: Attrs) -> tuple[Call, list[Any], bool]:
+def prepare_example(
+    op: Op, operands: Sequence[Any], params: Params
+) -> tuple[Call, list[Any], bool]:
     """`prepare`, at the sizes of this run."""
     for operand in operands:
         if type(operand) is Tensor:
             operand._current()
-    settings = dict(substitute(tuple(attrs.items()), Length, present))
-    return prepare(op, list(map(_example, operands)), settings)
+    param_items = dict(substitute(tuple(params.items()), Length, present))
+    return prepare(op, list(map(_example, operands)), param_items)
 
 
-def varies(operands: Sequence[Any], attrs: Attrs) -> bool:
+def varies(operands: Sequence[Any], params: Params) -> bool:
     """Whether an op's sizes are not yet settled."""
-    has_lengths = any(True for _ in find(tuple(attrs.values()), Length))
+    has_lengths = any(True for _ in find(tuple(params.values()), Length))
     return has_lengths or any(type(x) is Tensor and x._spec.example for x in operands)
 
 
@@ -167,7 +169,7 @@ def _product(shape: tuple[Any, ...], tracer: RelaxedTracer) -> Any:
     """`math.prod`, which also serves before the tracer has begun to record."""
     lengths = [each for each in shape if type(each) is Length]
     factor = math.prod(each for each in shape if type(each) is int)
-    formula = lengths[0].formula if factor == 1 else Formula("*", factor, lengths[0].formula)
+    formula = lengths[0].formula if factor == 1 else SizeExpr("*", factor, lengths[0].formula)
     for length in lengths[1:]:
-        formula = Formula("*", formula, length.formula)
+        formula = SizeExpr("*", formula, length.formula)
     return Length(math.prod(map(_example, shape)), formula, tracer, 2 * len(lengths))

@@ -50,7 +50,7 @@ class Retrace:
             return None
         if step.op is GUARD:
             return None
-        step = step._replace(settings=self._graph.settings_of(at, self.values))
+        step = step._replace(params=self._graph.settings_of(at, self.values))
         result = rule(step, *[operand._snapshot() for operand in operands])
         if result is None:
             return None

@@ -61,12 +61,12 @@ def _bound(graph: Graph, specs: tuple[Spec, ...]) -> Call:
 def _runner(graph: Graph, arrays: Sequence[Array], device: Device = CPU) -> Callable[..., Any]:
     """What runs `graph` on values like these, and gives its results on `device`."""
     call = _bound(graph, tuple(map(spec_like, arrays)))
-    if call.away or not all(spec.device.is_host for spec in call.inputs) or not device.is_host:
+    if call.off_host or not all(spec.device.is_host for spec in call.inputs) or not device.is_host:
         return lambda *operands: _brought(call.run(*operands), device)
     if strict_errstate() is not None:
         return call.run
     if call.inline:
-        return lambda *operands: call.quick(*operands)
+        return lambda *operands: call.fast_run(*operands)
     return lambda *operands: cpu.run_call(call, operands, cpu.num_threads())[0]
 
 
@@ -148,7 +148,7 @@ def _run_loop(
         values[at] = _in_c_order(transfer(values[at], device, keep=True))
     test, body = map(_runner, graphs, split_operands(graphs, values), (CPU, device))
     call = _bound(graphs[1], tuple(map(spec_like, values[count:])))
-    writes_in_place = call.targets and device is CPU and not (call.away or strict_errstate())
+    writes_in_place = call.targets and device is CPU and not (call.off_host or strict_errstate())
     for turn in turns():
         for at in keys:
             digest = hashlib.blake2s(
@@ -160,7 +160,7 @@ def _run_loop(
         if writes_in_place:  # a failure discards the whole state, so no turn needs the one before
             holders = count_references([values[places[-1]] for places in carried])
             owned = {~(x[-1] - count) for x, n in zip(carried, holders, strict=True) if n == len(x)}
-            spares = cpu.Spares(set(), lambda _: int, owned)
+            spares = cpu.DonatedInputs(set(), lambda _: int, owned)
             _carry(
                 values, carried, cpu.run_call(call, values[count:], cpu.num_threads(), spares)[0]
             )
@@ -176,16 +176,18 @@ def _forms(name: str, **options: Any) -> tuple[Op, Op, Op]:
     """
     plain = Op(name, Kind.OPAQUE, **options)
 
-    def rule(*specs: Spec, device: str, **settings: Any) -> list[Spec]:
-        results = options["rule"](*specs, **settings)
+    def rule(*specs: Spec, device: str, **params: Any) -> list[Spec]:
+        results = options["rule"](*specs, **params)
         return [
             placed(spec_of(shape, np.dtype(kind)), find_device(device)) for shape, kind in results
         ]
 
-    def run(*values: Any, device: str, **settings: Any) -> Any:
-        return tuple(options["reference"](*values, device=find_device(device), **settings))
+    def run(*values: Any, device: str, **params: Any) -> Any:
+        return tuple(options["reference"](*values, device=find_device(device), **params))
 
-    steered = attrs.evolve(plain, rule=rule, reference=run, cost=1.0, user_code=True, crosses=True)
+    steered = attrs.evolve(
+        plain, rule=rule, reference=run, cost=1.0, user_code=True, is_transfer=True
+    )
     return plain, attrs.evolve(plain, user_code=True), steered
 
 
@@ -225,7 +227,7 @@ class _Block:
 
     def conforms(self, specs: Any) -> bool:
         """Whether its results are like `specs`. If so, they take the order of the keys there."""
-        if sorted(_outline(self.specs)) != sorted(_outline(specs)):
+        if sorted(_lowering_of(self.specs)) != sorted(_lowering_of(specs)):
             return False
         slots = dict(zip((p for p, spec in walk(self.specs) if spec), self.outputs, strict=True))
         self.outputs = [slots[path] for path, spec in walk(specs) if spec]
@@ -253,15 +255,15 @@ def _submit(
     sources: Sequence[Any],
     written: Sequence[Variable],
     /,
-    **settings: Any,
+    **params: Any,
 ) -> Sequence[Tensor]:
     """Apply the op, and write its last results to variables. Gives the others."""
-    op, settings = _choose_form(forms, graphs, sources, settings)
+    op, params = _choose_form(forms, graphs, sources, params)
     count = len(graphs[-1].outputs) - len(written)
 
     def run() -> Sequence[Tensor]:
         operands = [_next_key(x) if isinstance(x, Generator) else x for x in sources]
-        results = apply_several(op, *operands, **settings)
+        results = apply_several(op, *operands, **params)
         with Unplaced():
             for variable, value in zip(written, results[count:], strict=False):
                 variable.assign(value)
@@ -276,27 +278,29 @@ def _choose_form(
     forms: tuple[Op, Op, Op],
     graphs: Sequence[Graph],
     sources: Sequence[Any],
-    settings: dict[str, Any],
+    params: dict[str, Any],
 ) -> tuple[Op, dict[str, Any]]:
     bodies = [graph.bind() for graph in graphs]
     op = forms[any(map(has_user_code, bodies))]
     specs = [x._spec for x in sources if isinstance(x, Tensor)]
     calls = [call for body in bodies for call, _ in body.program.instructions]
-    if all(spec.device.is_host for spec in specs) and not any(call.away for call in calls):
-        return op, settings
+    if all(spec.device.is_host for spec in specs) and not any(call.off_host for call in calls):
+        return op, params
     device = chosen_device(None, device_for(specs))
     if isinstance(device, ParallelDevice) and all(
-        call.op is TO_DEVICE and call.output.device is device for call in calls if call.op.crosses
+        call.op is TO_DEVICE and call.output.device is device
+        for call in calls
+        if call.op.is_transfer
     ):  # with no collective, each component can go its own way
-        return op, {name: substitute(x, Graph, _without_copies) for name, x in settings.items()}
+        return op, {name: substitute(x, Graph, _without_copies) for name, x in params.items()}
     device = chosen_device(None, device_for([*specs, *bodies[-1].output.parts]))
-    return forms[2], {**settings, "device": device.name}
+    return forms[2], {**params, "device": device.name}
 
 
 def _without_copies(graph: Graph) -> Graph:
     """`graph` as one component runs it: what was copied to every component is there already."""
     nowhere = (("device", CPU.name), ("keep", True))
-    steps = [x._replace(settings=nowhere) if x.op is TO_DEVICE else x for x in graph.steps]
+    steps = [x._replace(params=nowhere) if x.op is TO_DEVICE else x for x in graph.steps]
     return attrs.evolve(graph, steps=tuple(steps))
 
 
@@ -312,7 +316,7 @@ def _filled(specs: Any, results: Sequence[Tensor]) -> Any:
     return map_leaves(lambda spec: spec and next(remaining), specs)
 
 
-def _outline(specs: Any) -> list[tuple[str, str]]:
+def _lowering_of(specs: Any) -> list[tuple[str, str]]:
     return [
         (repr(path), repr(spec and placed(spec.example or spec, CPU))) for path, spec in walk(specs)
     ]

@@ -64,25 +64,25 @@ def _factorization(
     `gufunc` names the one that `reference` calls, if large matrices can give small results.
     """
 
-    def rule(x: Spec, **attrs: Any) -> Any:
+    def rule(x: Spec, **params: Any) -> Any:
         check_matrices(name, x.shape, square)
-        each = results(*x.shape[-2:], _lapack_dtype(name, x), **attrs)
+        each = results(*x.shape[-2:], _lapack_dtype(name, x), **params)
         if isinstance(each, list):
             return [(x.shape[:-2] + shape, dtype) for shape, dtype in each]
         return x.shape[:-2] + each[0], each[1]
 
-    def cost(x: Spec, **attrs: Any) -> float:
+    def cost(x: Spec, **params: Any) -> float:
         side = max(x.shape[-2:])
-        size = x.size + math.prod(x.shape[:-2]) * side**2 * (True in attrs.values())
+        size = x.size + math.prod(x.shape[:-2]) * side**2 * (True in params.values())
         # Small matrices run far below LAPACK's full speed.
         return _NUMPY_WRAPPER_NS + work * size * (min(x.shape[-2:]) + 200)
 
     def example(draw: Sampler) -> Example:
         x = draw_matrices(draw, square)
-        attrs = {key: draw.choice(values) for key, values in (options or {}).items()}
-        return [(x + x.mT.conj()) / 2 if hermitian else x], attrs
+        params = {key: draw.choice(values) for key, values in (options or {}).items()}
+        return [(x + x.mT.conj()) / 2 if hermitian else x], params
 
-    def shortcut(x: Spec, **attrs: Any) -> Callable[[Array], Any] | None:
+    def shortcut(x: Spec, **params: Any) -> Callable[[Array], Any] | None:
         loops = getattr(_umath_linalg, gufunc, None) if gufunc else None
         if loops is None or cost(x) < _LONG_NS:
             return None

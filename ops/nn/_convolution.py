@@ -39,8 +39,8 @@ def convolution_slides(kernel: Shape, stride: Shape, dilation: Shape, padding: A
     return [slide._replace(before=n, after=n) for slide, n in zip(slides, padding, strict=True)]
 
 
-def _plain_conv2d(x: Array, weight: Array, *bias: Array, groups: int, **attrs: Any) -> Any:
-    patches = plain_patches(x, convolution_slides(weight.shape, **attrs), 0)
+def _plain_conv2d(x: Array, weight: Array, *bias: Array, groups: int, **params: Any) -> Any:
+    patches = plain_patches(x, convolution_slides(weight.shape, **params), 0)
     pairs = zip(np.split(patches, groups, axis=-5), np.split(weight, groups), strict=True)
     parts = [np.einsum("...cyxij,ocij->...oyx", *pair, optimize=True) for pair in pairs]
     return sum((each[:, None, None] for each in bias), np.concatenate(parts, axis=-3))
@@ -52,12 +52,12 @@ def _conv2d_example(draw: Sampler) -> Example:
     weight = draw.array((2 * width, width, draw.choice([1, 3]), 2), x.dtype)
     bias = draw.choice([[], [draw.array((2 * width,), x.dtype)]])
     stride, padding = draw.choice([((1, 1), "same"), ((1, 1), (0, 0)), ((2, 1), (1, 2))])
-    attrs = {"stride": stride, "dilation": (draw.choice([1, 2]), 1), "padding": padding}
-    return [x, weight, *bias], {**attrs, "groups": groups}
+    params = {"stride": stride, "dilation": (draw.choice([1, 2]), 1), "padding": padding}
+    return [x, weight, *bias], {**params, "groups": groups}
 
 
 @layer("conv2d", _plain_conv2d, _conv2d_example)
-def CONV2D(x: Tensor, weight: Tensor, *bias: Tensor, groups: int, **attrs: Any) -> Tensor:
+def CONV2D(x: Tensor, weight: Tensor, *bias: Tensor, groups: int, **params: Any) -> Tensor:
     check_images("conv2d", x.shape)
     *batch, channels, _, _ = x.shape
     if (
@@ -73,7 +73,7 @@ def CONV2D(x: Tensor, weight: Tensor, *bias: Tensor, groups: int, **attrs: Any) 
     filters, depth = weight.shape[0], math.prod(weight.shape[1:])
     if bias and bias[0].shape != (filters,):
         raise ValueError(f"conv2d: bias must have shape {(filters,)}, not {bias[0].shape}")
-    slides = convolution_slides(weight.shape, **attrs)
+    slides = convolution_slides(weight.shape, **params)
     patches = take_patches("conv2d", x, slides, 0)
     height, width = patches.shape[-4:-2]
     weight = xp.reshape(weight, (groups, filters // groups, depth))
@@ -115,5 +115,5 @@ def conv2d(
     elif padding != "same" or stride != (1, 1):
         raise ValueError(f"conv2d: padding {padding!r} is not 'valid', or 'same' with stride 1")
     operands = (x, weight) if bias is None else (x, weight, bias)
-    attrs = {"stride": stride, "dilation": dilation, "padding": padding}
-    return apply(CONV2D, *operands, **attrs, groups=int(groups))
+    params = {"stride": stride, "dilation": dilation, "padding": padding}
+    return apply(CONV2D, *operands, **params, groups=int(groups))

@@ -149,8 +149,8 @@ def _rows_example(draw: Sampler) -> Example:
 
 
 def _logsumexp_example(draw: Sampler) -> Example:
-    operands, attrs = _rows_example(draw)
-    return operands, {**attrs, "keepdims": draw.choice([False, True])}
+    operands, params = _rows_example(draw)
+    return operands, {**params, "keepdims": draw.choice([False, True])}
 
 
 @layer("softmax", lambda x, axis: _special().softmax(x, axis), _rows_example)
@@ -165,7 +165,7 @@ def LOG_SOFTMAX(x: Tensor, *, axis: Shape) -> Tensor:
     return shifted - xp.log(total)
 
 
-@layer("logsumexp", lambda x, **attrs: _special().logsumexp(x, **attrs), _logsumexp_example)
+@layer("logsumexp", lambda x, **params: _special().logsumexp(x, **params), _logsumexp_example)
 def LOGSUMEXP(x: Tensor, *, axis: Shape, keepdims: bool) -> Tensor:
     peak, _, _, total = _exponentials(x, axis)
     # The branch gives a row of -inf a gradient of 0.
@@ -173,9 +173,9 @@ def LOGSUMEXP(x: Tensor, *, axis: Shape, keepdims: bool) -> Tensor:
     return result if keepdims else xp.squeeze(result, axis=axis)
 
 
-def _over(op: Op, x: Operand, axis: Ints | None, **attrs: Any) -> Tensor:
+def _over(op: Op, x: Operand, axis: Ints | None, **params: Any) -> Tensor:
     x = xp.asarray(x)
-    return apply(op, x, axis=sorted_axes(op.name, axis, x.ndim), **attrs)
+    return apply(op, x, axis=sorted_axes(op.name, axis, x.ndim), **params)
 
 
 def softmax(x: Operand, /, axis: Ints | None = -1) -> Tensor:

@@ -30,13 +30,13 @@ def layer(
     """
 
     def widened(function: Callable[..., Any], astype: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*operands: Any, **attrs: Any) -> Any:
+        def call(*operands: Any, **params: Any) -> Any:
             numbers: Sequence[Any] = operands[:floats]
             dtype = np.result_type(*(x.dtype for x in numbers), 1.0)
             if dtype.kind == "c":
                 raise TypeError(f"{name} is not defined for {dtype}")
             wide = [astype(x, np.result_type(dtype, np.float32), copy=False) for x in numbers]
-            return astype(function(*wide, *operands[len(wide) :], **attrs), dtype, copy=False)
+            return astype(function(*wide, *operands[len(wide) :], **params), dtype, copy=False)
 
         return call
 

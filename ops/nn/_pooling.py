@@ -63,18 +63,18 @@ def _pool(
 
 
 def _pooling_example(draw: Sampler, dilation: int = 1, **extra: Any) -> Example:
-    attrs = {
+    params = {
         "size": draw.choice([(2, 2), (3, 2)]),
         "stride": draw.choice([(2, 2), (1, 3)]),
         "dilation": (dilation, 1),
         "padding": draw.choice([(0, 0), (1, 1)]),
         "ceil_mode": draw.choice([False, True]),
     }
-    return [draw_images(draw, 3)], attrs | extra
+    return [draw_images(draw, 3)], params | extra
 
 
-def _plain_max_pool2d(x: Array, **attrs: Any) -> Any:
-    return plain_patches(x, pooling_slides(x.shape, **attrs), -math.inf).max((-2, -1))
+def _plain_max_pool2d(x: Array, **params: Any) -> Any:
+    return plain_patches(x, pooling_slides(x.shape, **params), -math.inf).max((-2, -1))
 
 
 @composite(
@@ -82,14 +82,14 @@ def _plain_max_pool2d(x: Array, **attrs: Any) -> Any:
     reference=_plain_max_pool2d,
     example=lambda draw: _pooling_example(draw, draw.choice([1, 2])),
 )
-def MAX_POOL2D(x: Tensor, **attrs: Any) -> Tensor:
+def MAX_POOL2D(x: Tensor, **params: Any) -> Tensor:
     check_images("max_pool2d", x.shape)
     if x.dtype.kind not in "iuf":
         raise TypeError(f"max_pool2d is not defined for {x.dtype}")
-    slides = pooling_slides(x.shape, **attrs)
+    slides = pooling_slides(x.shape, **params)
     lowest = -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
     result = _pool(padded("max_pool2d", x, slides, lowest), slides, xp.maximum, xp.max)
-    return copied(result) if attrs["size"] == (1, 1) else result
+    return copied(result) if params["size"] == (1, 1) else result
 
 
 def divisors(shape: Shape, slides: Sequence[Slide], count_include_pad: bool) -> Array:
@@ -103,8 +103,8 @@ def divisors(shape: Shape, slides: Sequence[Slide], count_include_pad: bool) -> 
     return np.outer(*counts)
 
 
-def _plain_avg_pool2d(x: Array, *, count_include_pad: bool, **attrs: Any) -> Any:
-    slides = pooling_slides(x.shape, **attrs)
+def _plain_avg_pool2d(x: Array, *, count_include_pad: bool, **params: Any) -> Any:
+    slides = pooling_slides(x.shape, **params)
     return plain_patches(x, slides, 0).sum((-2, -1)) / divisors(x.shape, slides, count_include_pad)
 
 
@@ -113,10 +113,10 @@ def _plain_avg_pool2d(x: Array, *, count_include_pad: bool, **attrs: Any) -> Any
     _plain_avg_pool2d,
     lambda draw: _pooling_example(draw, count_include_pad=draw.choice([False, True])),
 )
-def AVG_POOL2D(x: Tensor, *, count_include_pad: bool, **attrs: Any) -> Tensor:
+def AVG_POOL2D(x: Tensor, *, count_include_pad: bool, **params: Any) -> Tensor:
     check_images("avg_pool2d", x.shape)
-    slides = pooling_slides(x.shape, **attrs)
-    factor = headroom(math.prod(attrs["size"]))
+    slides = pooling_slides(x.shape, **params)
+    factor = headroom(math.prod(params["size"]))
     sums = _pool(padded("avg_pool2d", x, slides, 0), slides, xp.add, xp.sum, factor)
     return sums / (divisors(x.shape, slides, count_include_pad) * factor).astype(x.dtype)
 
@@ -160,5 +160,5 @@ def avg_pool2d(
 
     `stride` is by default `kernel_size`. With `ceil_mode`, a last window may run over the edge.
     """
-    attrs = _pooling_attrs(kernel_size, stride, 1, padding, ceil_mode)
-    return apply(AVG_POOL2D, x, **attrs, count_include_pad=bool(count_include_pad))
+    params = _pooling_attrs(kernel_size, stride, 1, padding, ceil_mode)
+    return apply(AVG_POOL2D, x, **params, count_include_pad=bool(count_include_pad))

@@ -52,8 +52,8 @@ WINDOWS = view("windows", _windows, example=_windows_example)
 
 
 def take_windows(x: Tensor, axis: int, slide: Slide) -> Tensor:
-    settings = {"size": slide.size, "stride": slide.stride, "dilation": slide.dilation}
-    return apply(WINDOWS, x, axis=axis, **settings)
+    params = {"size": slide.size, "stride": slide.stride, "dilation": slide.dilation}
+    return apply(WINDOWS, x, axis=axis, **params)
 
 
 def as_pair(name: str, value: Pair, least: int) -> Shape:

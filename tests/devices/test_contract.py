@@ -21,7 +21,7 @@ from eagerly.ops._core._examples import Sampler
 DATA = np.arange(12.0).reshape(3, 4) / 7
 DTYPES = [np.dtype(code) for code in "?bilBffddD"]
 # Taken at import, before other tests define ops.
-OPS = [op for op in registry.values() if not (op.user_code or op.crosses or op is PART)]
+OPS = [op for op in registry.values() if not (op.user_code or op.is_transfer or op is PART)]
 
 
 @pytest.fixture

@@ -106,7 +106,7 @@ def test_ctrl_c_anywhere_leaves_the_executor_working(scenario, mode, until):
         queue = ex._queue
         until(lambda: queue.runner is None)  # noqa: B023
         with LOCK:
-            assert not (queue.line or queue.marks or _runner.computing or queue.nbytes)
+            assert not (queue.admission_queue or queue.marks or _runner.computing or queue.nbytes)
         assert len(ran) == len(set(ran))
         with suppress(IndexError, KeyboardInterrupt):
             ex.sync()

@@ -108,7 +108,7 @@ def test_one_sigint_ends_any_wait_and_uncaught_skips_the_backlog(script):
         backlog = ex.submit(print, "backlog")
         queue = ex._queue
         def interrupt_once_waiting():
-            while not any(e.waiters for e in (*queue.nodes, *queue.marks, *queue.line)):
+            while not any(e.waiters for e in (*queue.nodes, *queue.marks, *queue.admission_queue)):
                 time.sleep(0.001)
             os.kill(os.getpid(), signal.SIGINT)
         async def read(): await backlog

@@ -69,9 +69,9 @@ def test_a_batch_that_is_taken_in_parts_gives_the_same(monkeypatch):
     rng = np.random.default_rng(0)
     x, weight = rng.normal(size=(7, 2, 6, 5)), rng.normal(size=(3, 2, 3, 3))
     both = eg.value_and_grad(loss, (0, 1))
-    singly = [both(image, weight) for image in x]
+    run_alone_until = [both(image, weight) for image in x]
     monkeypatch.setattr(_convolution, "_PART_BYTES", 8000)
     value, (by_x, by_weight) = both(x, weight)
-    assert_allclose(value, sum(each for each, _ in singly))
-    assert_allclose(by_x, np.stack([each[0] for _, each in singly]))
-    assert_allclose(by_weight, sum(each[1] for _, each in singly))
+    assert_allclose(value, sum(each for each, _ in run_alone_until))
+    assert_allclose(by_x, np.stack([each[0] for _, each in run_alone_until]))
+    assert_allclose(by_weight, sum(each[1] for _, each in run_alone_until))

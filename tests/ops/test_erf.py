@@ -37,7 +37,7 @@ def test_the_engine_gives_the_same_bits_as_numpy(function, op):
     eg.warm_up()
     x = np.r_[np.linspace(-7, 7, 100_000), EDGES * 8].astype(np.float32)
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(function(x).numpy(), op.formula(x), strict=True)
+        np.testing.assert_array_equal(function(x).numpy(), op.scalar_fn(x), strict=True)
 
 
 def test_only_double_precision_loads_scipy():

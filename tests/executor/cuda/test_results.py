@@ -61,7 +61,9 @@ def rebuilt(name, results):
     return results
 
 
-@pytest.mark.parametrize("op", [x for x in examples.OPS if not x.crosses], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [x for x in examples.OPS if not x.is_transfer], ids=lambda op: op.name
+)
 def test_every_op_in_every_layout(op):
     for arrays, attrs in [*examples.cases(op, "sync"), *examples.cases(op, "async")]:
         label = f"{op.name} of {[(a.dtype, a.shape, a.strides) for a in arrays]} with {attrs}"
@@ -101,7 +103,7 @@ def edges(dtype):
 
 @pytest.mark.parametrize("op", ELEMENTWISE, ids=lambda op: op.name)
 def test_edge_values_of_every_dtype(op):
-    count = op.ufunc.nin if op.ufunc else op.formula.__code__.co_argcount
+    count = op.ufunc.nin if op.ufunc else op.scalar_fn.__code__.co_argcount
     for dtype in DTYPES:
         arrays = [x.ravel() for x in np.meshgrid(*[edges(dtype)] * count)]
         if op.name == "erf" and dtype.char not in "dD":  # which its wrapper never passes

@@ -51,7 +51,7 @@ def test_a_gpu_that_is_not_there_is_refused(name, monkeypatch):
 
 def calls_of(op, codes):
     for code in codes:
-        count = op.ufunc.nin if op.ufunc else op.formula.__code__.co_argcount
+        count = op.ufunc.nin if op.ufunc else op.scalar_fn.__code__.co_argcount
         try:
             yield bind(op, (spec_of((3,), np.dtype(code)),) * count)
         except TypeError:

@@ -26,7 +26,7 @@ DATA = np.arange(1000.0)
 OPS = [
     op
     for op in registry.values()
-    if op.example and not (op.user_code or op.crosses or op.kind is Kind.COMPOSITE)
+    if op.example and not (op.user_code or op.is_transfer or op.kind is Kind.COMPOSITE)
 ]
 
 

@@ -1,4 +1,4 @@
-"""From the outline of an opaque call to the stages that compute it."""
+"""From the lowering of an opaque call to the stages that compute it."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -23,31 +23,31 @@ _LINES_BYTES = 2**19  # in a block: a transform works out its tables anew for ea
 _MAX_LINE_BYTES = at.SCRATCH_BYTES // (2 * _LINES) - 64
 
 
-def covers_outline(call: Call) -> bool:
-    outline, output = call.outline, call.output
-    if isinstance(outline, Boxes):
-        alike = all(call.inputs[box.operand].dtype == output.dtype for box in outline.boxes)
+def covers_lowering(call: Call) -> bool:
+    lowering, output = call.lowering, call.output
+    if isinstance(lowering, Boxes):
+        alike = all(call.inputs[box.operand].dtype == output.dtype for box in lowering.boxes)
         fits = output.contiguous and output.dtype.itemsize <= 16
-        return alike and fits and len(outline.boxes) <= _MAX_BOXES
-    assert outline is not None
-    if len(_across_lines(call, outline.axis)[0]) > 1 or min(call.inputs[0].strides) < 0:
+        return alike and fits and len(lowering.boxes) <= _MAX_BOXES
+    assert lowering is not None
+    if len(_across_lines(call, lowering.axis)[0]) > 1 or min(call.inputs[0].strides) < 0:
         return False
-    for spec, dtype in _ends(call, outline):
-        if spec.shape[outline.axis] * dtype.itemsize > _MAX_LINE_BYTES:
+    for spec, dtype in _ends(call, lowering):
+        if spec.shape[lowering.axis] * dtype.itemsize > _MAX_LINE_BYTES:
             return False
         if not is_compilable(_real(spec.dtype), _real(dtype)) or spec.dtype.kind != dtype.kind:
             return False
-        if spec.dtype != dtype and spec.strides[outline.axis] != spec.dtype.itemsize:
+        if spec.dtype != dtype and spec.strides[lowering.axis] != spec.dtype.itemsize:
             return False
-    return numpy_loop(outline.gufunc, outline.dtypes[:-1]) is not None
+    return numpy_loop(lowering.gufunc, lowering.dtypes[:-1]) is not None
 
 
 def stages_of(call: Call, sources: Sequence[int], target: int, sharing: int) -> list[Stage]:
     """`sources` are the bindings of the operands, and `target` is that of the result."""
-    if isinstance(call.outline, Lines):
-        return [_transform(call, call.outline, sources[0], target, sharing)]
-    assert call.outline is not None
-    return [_copy(call, box, sources[box.operand], target, sharing) for box in call.outline.boxes]
+    if isinstance(call.lowering, Lines):
+        return [_transform(call, call.lowering, sources[0], target, sharing)]
+    assert call.lowering is not None
+    return [_copy(call, box, sources[box.operand], target, sharing) for box in call.lowering.boxes]
 
 
 def _copy(call: Call, box: Box, source: int, target: int, sharing: int) -> Stage:

@@ -35,7 +35,7 @@ class Lines:
     axis: int
 
 
-Outline: TypeAlias = Boxes | Lines
+Lowering: TypeAlias = Boxes | Lines
 
 
 def framed(shape: Shape, middle: Box, operand: int, in_place: bool) -> Boxes:
