@@ -39,6 +39,7 @@ class Failure:
         self.op, self.origin, self.where = node.name, node.origin, str(node)
         self.seq = node.seq
         self.superseded_on: Queue | None = None  # while it waits there to be read or logged
+        self.superseded_for: dict[Client, int] = {}  # to its node's seq, until it is raised there
         self.cause = cause  # for a skipped node, the failure that skipped it
         self.accounts: list[Account] = []
         self.delivered: WeakKeyDictionary[Client, int] = WeakKeyDictionary()
@@ -225,6 +226,7 @@ def _supersede(failure: Failure, client: Client) -> bool:
         return False
     failure.superseded_at = min(failure.superseded_at, when)
     failure.delivered.setdefault(client, when)
+    failure.superseded_for[client] = seqs[first]
     for account in seqs:
         _strike(failure, account, when)
     if failure.accounts or failure.seen:
@@ -307,8 +309,8 @@ def _deliver(failures: Sequence[Failure], client: Client | None) -> list[Failure
     when = last_delivery = now()
     catchers: dict[Client, int] = {}
     for failure in failures:
-        if failure.superseded_on is not None and client is not None and client in failure.delivered:
-            catchers[client] = min(failure.seq, catchers.get(client, when))
+        if client is not None and (since := failure.superseded_for.pop(client, 0)):
+            catchers[client] = min(since, catchers.get(client, when))
         failure.seen_at = min(failure.seen_at, when)
         if client is None:
             failure.closed_at = min(failure.closed_at, when)

@@ -98,7 +98,7 @@ def test_the_benchmarks_leave_ray_out_beside_any_interface_but_loopback(monkeypa
     monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "lo"), (2, "eth0")])
     monkeypatch.setattr(libraries, "installed", lambda module: True)
     monkeypatch.setitem(sys.modules, "ray", None)
-    note, *lines = report.run_row("service", harness.Settings(fast_run=True, match="x + b"))
+    note, *lines = report.run_row("service", harness.Settings(quick=True, match="x + b"))
     assert "loopback-only" in note.verdict and lines and not any(line.ratio for line in lines)
 
 

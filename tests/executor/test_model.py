@@ -77,6 +77,7 @@ class Client:
         self.streams = [Stream(on_error == "abort") for _, on_error in world.configurations]
         self.handles = []  # each with its value or its fault
         self.joined = {}  # by a handle's id, all the faults that have led to it
+        self.superseded = []  # faults that have yet to be raised
 
     async def run(self):
         try:
@@ -105,14 +106,19 @@ class Client:
         fitting = [pair for pair in reversed(self.handles) if isinstance(pair[0], kind)]
         return fitting[pick % len(fitting)] if fitting and pick is not None else None
 
-    def catch(self, faults):
+    def catch(self, faults, raised=None):
         """Whatever was submitted after these, and fails, no longer comes out on its own."""
         owed = [fault for stream in self.streams for fault in stream.owed]
         since = min((fault.index for fault in faults if fault in owed), default=math.inf)
+        if raised in self.superseded:
+            self.superseded.remove(raised)
+            since = min(since, raised.index)
         for fault in faults:
             fault.delivered = True
         for fault in owed:
-            fault.delivered |= fault.aborts and fault.index > since
+            if fault.aborts and fault.index > since and not fault.delivered:
+                fault.delivered = True
+                self.superseded.append(fault)
 
     def queue(self, action, where, label, operand):
         def function(value):
@@ -191,7 +197,7 @@ class Client:
             if isinstance(outcome, Fault):
                 with pytest.raises(outcome.kind, check=outcome.matches):
                     await self.wait(handle)
-                self.catch([x for x in self.joined[id(handle)] if x.cause is None])
+                self.catch([x for x in self.joined[id(handle)] if x.cause is None], outcome)
             else:
                 assert await self.wait(handle) == outcome
 
