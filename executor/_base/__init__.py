@@ -16,7 +16,17 @@ from ._frames import (
 )
 from ._host import usable_cores, usable_memory
 from ._locks import LOCK, RLock, acquire_politely, locked
-from ._ownership import count_references, forget_copies, keep_copies, keep_copies_of, versions
+from ._ownership import (
+    count_references,
+    forget_copies,
+    is_private,
+    keep_copies,
+    keep_copies_of,
+    may_overwrite,
+    pool_lock,
+    pooled,
+    versions,
+)
 from ._signals import is_interrupt
 from ._status import (
     OK,
@@ -38,6 +48,7 @@ from ._trees import (
     compares_by_value,
     containers,
     edit_since,
+    field_names,
     is_container,
     leaves,
     leaves_as,

@@ -1,4 +1,4 @@
-"""Nests: lists, tuples, dicts and dataclasses that are compared by value. All else is a leaf."""
+"""Nests: lists, tuples, dicts, and dataclasses or attrs classes that are compared by value."""
 
 import copy
 import dataclasses
@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, TypeAlias
+
+import attrs
 
 Children: TypeAlias = dict[Any, Any]
 
@@ -21,10 +23,18 @@ def compares_by_value(kind: Any) -> bool:
     return kind.__eq__ is not object.__eq__
 
 
+def field_names(kind: type) -> list[str] | None:
+    """Those of a dataclass or an attrs class."""
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return list(attrs.fields_dict(kind)) if attrs.has(kind) else None
+
+
 def _is_container(kind: type) -> bool:
     if issubclass(kind, _BUILT_IN):
         return True
-    return hasattr(kind, "__dataclass_fields__") and compares_by_value(kind)
+    is_ours = kind.__module__.partition(".")[0] == "eagerly"  # as `TensorSpec` is, which is a leaf
+    return field_names(kind) is not None and compares_by_value(kind) and not is_ours
 
 
 is_container: Callable[[type], bool] = lru_cache(maxsize=256)(_is_container)
@@ -41,7 +51,7 @@ def children(item: Any) -> Children | None:
         return dict(item)
     if not is_container(type(item)):
         return None
-    names = (field.name for field in dataclasses.fields(item) if hasattr(item, field.name))
+    names = (name for name in field_names(type(item)) or () if hasattr(item, name))
     # `__post_init__` may have added attributes that are no fields.
     return {name: getattr(item, name) for name in names} | getattr(item, "__dict__", {})
 

@@ -1,12 +1,11 @@
 """Values that are not in host memory, and copies between devices. Runners run this."""
 
-import sys
 from typing import Any
 
 import attrs
 import numpy as np
 
-from .._base import keep_copies, versions
+from .._base import count_references, keep_copies, versions
 from .._ir import Array, Device, Spec, Usage, placed, serving, spec_of
 
 
@@ -66,13 +65,14 @@ def buffer_on(device: Device, value: Any, keep: bool) -> Any:
     if source is not None and (buffer := copies.get(source)) is not None:
         return buffer
     note_use(device)
-    holders = sys.getrefcount(value)
+    holders = count_references([value])
     if is_resident:
         buffer = device.copy_from(value)
     else:
         buffer = device.copy_in(value if value.flags.c_contiguous else value.copy())
     # Read-only memory is borrowed, and may change. A buffer that holds its source would pin it.
-    if keep and (source is not None or value.flags.writeable) and sys.getrefcount(value) <= holders:
+    is_stable = source is not None or value.flags.writeable
+    if keep and is_stable and count_references([value]) <= holders:
         copies[source or keep_copies(value)] = buffer
     return buffer
 

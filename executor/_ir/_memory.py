@@ -7,26 +7,23 @@ from functools import partial
 
 import numpy as np
 
-from .._base import RLock, count_references
+from .._base import count_references, pool_lock, pooled
+from .._base import is_private as is_private
 from ._spec import Array, Spec
 
 _MIN_BYTES = 2**18
 _MAX_BYTES = 2**29
 _MAX_BUFFERS = 32
 
-_lock = RLock()  # guards `_buffers`
-# In use or not, oldest first. Every array over a buffer holds it as `base`, however it was taken,
-# so a buffer that only this list refers to is one that no user can see.
-_buffers: list[Array] = []
 _starts: dict[int, int] = {}  # by id, how far in the first aligned byte is
 
 
 def allocate(spec: Spec, slack: float = 1.25) -> Array:
     """An uninitialised array laid out as `spec`, in a buffer of up to `slack` times its size."""
     nbytes = spec.nbytes + 64
-    if not _MIN_BYTES <= nbytes <= _MAX_BYTES or _lock._is_owned():  # as in a signal's handler
+    if not _MIN_BYTES <= nbytes <= _MAX_BYTES or pool_lock._is_owned():  # as in a signal's handler
         return spec.empty()
-    with _lock:
+    with pool_lock:
         buffer = _find_or_add(nbytes, nbytes * slack)
         start = _starts.get(id(buffer), 0)
     strides = None if spec.contiguous else spec.strides
@@ -34,11 +31,12 @@ def allocate(spec: Spec, slack: float = 1.25) -> Array:
 
 
 def _find_or_add(least: int, most: float) -> Array:
-    counts = count_references(_buffers)
+    """`pooled` is oldest first. A buffer that only it refers to is one that no user can see."""
+    counts = count_references(pooled)
     for index in reversed(range(len(counts))):
-        if not counts[index] and least <= _buffers[index].size <= most:
-            _buffers.append(_buffers.pop(index))
-            return _buffers[-1]
+        if not counts[index] and least <= pooled[index].size <= most:
+            pooled.append(pooled.pop(index))
+            return pooled[-1]
     return _add(least, [index for index, count in enumerate(counts) if not count])
 
 
@@ -70,30 +68,21 @@ def _add(nbytes: int, dead: list[int]) -> Array:
     freed = 0  # the dead ones are of no use to this work, and would only raise its peak
     for index in reversed(dead):
         if freed < nbytes:
-            freed += _buffers.pop(index).size
+            freed += pooled.pop(index).size
     buffer = np.empty(nbytes, np.uint8)
-    _buffers.append(buffer)
-    while len(_buffers) > _MAX_BUFFERS or sum(each.size for each in _buffers) > _MAX_BYTES:
-        del _buffers[0]
+    pooled.append(buffer)
+    while len(pooled) > _MAX_BUFFERS or sum(each.size for each in pooled) > _MAX_BYTES:
+        del pooled[0]
     _starts.clear()
-    _starts.update((id(each), -each.ctypes.data % 64) for each in _buffers)
+    _starts.update((id(each), -each.ctypes.data % 64) for each in pooled)
     return buffer
 
 
-def is_private(array: Array) -> bool:
-    """Whether `array` may be written to, and no other array can see its memory."""
-    if array.base is None:
-        return array.flags.writeable
-    with _lock:
-        pooled = id(array.base) in map(id, _buffers)
-        return pooled and count_references([array.base])[0] == 2 and array.flags.writeable
-
-
 def release() -> None:
-    with _lock:
-        _buffers.clear()
+    with pool_lock:
+        pooled.clear()
 
 
 def reset_lock() -> None:
     """In a forked child, where the thread that held it is gone."""
-    _lock._at_fork_reinit()
+    pool_lock._at_fork_reinit()

@@ -6,8 +6,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import attrs
 
-from .._base import Origin, add_note, count_references, forget_copies, is_interrupt, own
-from ._memory import is_private
+from .._base import (
+    Origin,
+    add_note,
+    count_references,
+    forget_copies,
+    is_interrupt,
+    may_overwrite,
+    own,
+)
 from ._spec import Array, Spec, spec_of_parts
 
 if TYPE_CHECKING:
@@ -126,9 +133,8 @@ def count_owners(values: list[Any], writable: Collection[int]) -> dict[int, int]
 def assign(call: "Call", values: list[Any], slots: Sequence[int], owners: Mapping[int, int]) -> Any:
     """Run an assignment that is its target's last reader: in place, if nothing else sees that."""
     target, read = slots[0], values.__getitem__
-    allowed = owners.get(target, -1) if target < 0 else 1
-    is_unseen = count_references([values[target]]) == [allowed] and slots.count(target) == 1
-    if not (is_unseen and is_private(values[target])):
+    allowed = owners.get(target, -1) if target < 0 else 1  # an intermediate has only `values`
+    if slots.count(target) > 1 or not may_overwrite([values[target]], allowed):
         return call.run(*map(read, slots))
     assert call.op.overwrite is not None
     forget_copies(values[target])

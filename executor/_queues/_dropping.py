@@ -4,9 +4,9 @@ Specs and calls hold their device, and caches hold those, so a drop is not notic
 callback of the collector could empty the caches, but would now and then swallow a Ctrl-C.
 """
 
-import sys
 from weakref import WeakKeyDictionary
 
+from .._base import count_references
 from .._ir import Device, Op, device_caches, known_devices, unregistered
 from ._queue import living
 
@@ -17,7 +17,8 @@ ops_on_devices: WeakKeyDictionary[Op, None] = WeakKeyDictionary()
 def release_dropped() -> None:
     """Empty the caches, if they may be all that holds some device. A live one refills them."""
     cached = [device for device in unregistered() if device._usage.is_cached]
-    unused = [device for device in cached if sys.getrefcount(device._usage) <= 2]  # so no values
+    holders = count_references([device._usage for device in cached])  # itself, and its values
+    unused = [device for device, count in zip(cached, holders, strict=True) if count == 1]
     if not unused:
         return
     for device in cached:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .. import cpu
-from .._base import count_references, forget_copies, is_interrupt, own, quiet
+from .._base import count_references, forget_copies, is_interrupt, may_overwrite, own, quiet
 from .._compiler import MIN_DONATED_BYTES
 from .._devices import run_on
 from .._ir import Call, Halt, Kind, Program, Spec, holds_devices, serving
@@ -224,7 +224,4 @@ def _writable_inputs(node: Node, unseen: set[int]) -> set[int]:
 
 def only_reader(node: Node) -> bool:
     """Whether nothing but `node` can see the memory of its first operand."""
-    if count_references(node.inputs)[0]:
-        return False
-    array = node.inputs[0]
-    return type(array) is np.ndarray and cpu.is_private(array)
+    return may_overwrite(node.inputs)

@@ -10,8 +10,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from ... import cpu
-from ..._base import LOCK, _fork_guard, count_references, forget_copies
+from ..._base import LOCK, _fork_guard, forget_copies, may_overwrite
 from ..._compiler import MIN_DONATED_BYTES
 from ..._ir import HAND_OFF_NS, Call, Op, Params, Spec
 from ..._queues import (
@@ -222,7 +221,7 @@ def overwrite_now(
             if type(base._source) is not ndarray:
                 return False
             held.array, base._source = base._source, held
-        if count_references([held.array])[0] > 1 or not cpu.is_private(held.array):
+        if not may_overwrite([held.array], holders=1):  # which is `held`
             return False
         forget_copies(held.array)
         once = call.op.overwrite is None

@@ -28,7 +28,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..._api import Handle
-from ..._base import compares_by_value, is_container, is_library
+from ..._base import compares_by_value, field_names, is_container, is_library
 from ._bytecode import Chain, Key, Reads, Use, reads_of
 from ._signatures import fingerprint
 
@@ -167,7 +167,7 @@ class _Walk:
         """The signature has its identity or its value, and what it holds if it is a container."""
         if not is_container(type(root)):
             self._look_into(v, root, _WHOLE, label)
-        elif hasattr(root, "__dataclass_fields__"):
+        elif field_names(type(root)) is not None:
             self._visit_class(type(root), is_called=True)
         else:
             self._visit_attributes(v, root, _WHOLE, label)

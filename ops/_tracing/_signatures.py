@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._base import children, compares_by_value, is_library
+from ..._base import children, compares_by_value, field_names, is_library
 from .._array import asarray
 from .._core import Tensor
 from .._state import Variable
@@ -97,8 +97,8 @@ def describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor], roots:
 def _is_extra(item: Any, roots: list[Any]) -> bool:
     """Whether it is a dataclass's attribute but no field, and so was not passed on purpose."""
     return any(
-        value is item and name not in root.__dataclass_fields__
+        value is item and name not in fields
         for root in roots
-        if hasattr(root, "__dataclass_fields__")
+        if (fields := field_names(type(root))) is not None
         for name, value in getattr(root, "__dict__", {}).items()
     )

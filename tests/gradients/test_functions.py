@@ -1,7 +1,9 @@
 """`grad`, `vjp`, forward mode, and the ways to change a gradient."""
 
+import dataclasses
 import tracemalloc
 
+import attrs
 import numpy as np
 import pytest
 import scipy.optimize
@@ -206,3 +208,18 @@ def test_recomputing_lowers_the_peak_of_memory():
     eg.warm_up()
     peak(block)  # so that no loop is compiled while memory is traced
     assert peak(eg.recompute_grad(block)) < peak(block) / 2
+
+
+@pytest.mark.parametrize("define", [attrs.define, attrs.frozen, dataclasses.dataclass])
+def test_a_record_is_one_kind_of_nest_to_grad_function_and_submit(define):
+    @define
+    class Layer:
+        weight: eg.Tensor
+        bias: eg.Tensor
+
+    layer = Layer(eg.asarray(2.0), eg.asarray(3.0))
+    gradient = eg.function(eg.grad(lambda layer: layer.weight * layer.bias))(layer)
+    with eg.Executor() as ex:
+        arrived = ex.submit(lambda x: x, gradient).result()
+    assert type(arrived) is Layer and type(arrived.bias) is np.ndarray
+    assert (arrived.weight, arrived.bias) == (3, 2)
