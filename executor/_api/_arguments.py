@@ -1,12 +1,15 @@
 """A submitted function's arguments as they are at the submit: handles' sources, and array copies.
 
 The containers around those are copied too. Calls may use one as shared state, so each call's edits
-go back to the original, and into the copies of the calls that were submitted meanwhile.
+go back to the original, and into the copies of the calls that were submitted meanwhile. One that a
+pending function can change directly (`_reach`) stays shared.
 
 A client takes the snapshot, and the function's thread does the rest. LOCK guards the loans.
 """
 
+import operator
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +19,9 @@ import numpy as np
 
 from .._base import LOCK, _trees
 from ._handle import Handle
+from ._reach import is_shared, share
 
+PLAIN_DATA = frozenset({int, float, str, bytes, bool, type(None)})
 _LEAVES = (Handle, np.ndarray)
 
 
@@ -26,12 +31,11 @@ class _Entry:
 
     edit: _trees.Edit = None
     originals: dict[int, Any] = attrs.Factory(dict)  # by id, of the copies that the edit holds
-    loans: list["_Loan"] = attrs.Factory(list)  # of the containers that it adds
     next: "_Entry | None" = None
 
 
 class _Loan:
-    """A container that pending calls have. It ends with the last of them."""
+    """A container that pending calls have copies of. It ends with the last of them."""
 
     __slots__ = ("__weakref__", "container", "last")
 
@@ -39,16 +43,14 @@ class _Loan:
         self.container, self.last = container, _Entry()
 
 
-_copied: dict[int, weakref.ref[_Loan]] = {}
-_direct: dict[int, weakref.ref[_Loan]] = {}  # calls have these themselves, so a copy would go stale
+_loans: dict[int, weakref.ref[_Loan]] = {}
 
 
-def _loan_of(container: Any, loans: dict[int, weakref.ref[_Loan]]) -> _Loan:
+def _loan_of(container: Any) -> _Loan:
     key = id(container)
-    with LOCK:
-        if (reference := loans.get(key)) is None or (loan := reference()) is None:
-            loan = _Loan(container)
-            loans[key] = weakref.ref(loan, partial(loans.pop, key))  # runs no Python code
+    if (reference := _loans.get(key)) is None or (loan := reference()) is None:
+        loan = _Loan(container)
+        _loans[key] = weakref.ref(loan, partial(_loans.pop, key))  # runs no Python code
     return loan
 
 
@@ -66,8 +68,9 @@ class _Copy:
 
     template: Any
     children: _trees.Children
-    loan: _Loan | None
-    unseen: _Entry | None  # the first edit that came after the submit
+    loan: _Loan | None = None
+    unseen: _Entry | None = None  # the first edit that came after the submit
+    shared: _trees.Children | None = None  # or, if it is changed directly, what it held then
 
 
 class Arguments:
@@ -75,9 +78,10 @@ class Arguments:
         self.inputs: list[Any] = []
         self.nbytes = 0
         self.pinned: list[Any] = []  # arrays that were copied, and that their containers keep alive
-        self._loans: list[_Loan] = []
+        self.direct: list[Any] = []  # the objects that the function gets themselves
         self._originals: dict[int, Any] = {}  # by the id of the copy
         self._copies: dict[int, Any] = {}  # by the id of the original
+        self._stand_ins: dict[int, _Copy] = {}  # likewise
         self._filled: list[tuple[_Loan, Any, _trees.Children]] = []
         self._args = [self._snapshot(each, (), True) for each in args]
         self._kwargs = {name: self._snapshot(each, (), True) for name, each in kwargs.items()}
@@ -91,26 +95,35 @@ class Arguments:
             self.inputs.append(item._on_host())
             self.nbytes += item._nbytes()
             return _Input(len(self.inputs) - 1, item._present)
-        if not _trees.is_container(type(item)) or any(each is item for each in inside):
+        if type(item) in PLAIN_DATA or any(each is item for each in inside):
             return item
-        if _trees.may_hold(item, _LEAVES):
-            template: Any
-            if isinstance(item, tuple):
-                template, old, loan, unseen = item, dict(enumerate(item)), None, None
-            else:
-                loan = _loan_of(item, _copied)
-                with LOCK:
-                    old = _trees.children(item) or {}
-                    template = item if isinstance(item, list) else _trees.refill(item, old)
-                    unseen = loan.last
-                copies_arrays = copies_arrays and id(item) not in _direct
-            inside = (*inside, item)
-            new = {key: self._snapshot(x, inside, copies_arrays) for key, x in old.items()}
-            if any(new[key] is not child for key, child in old.items()):
-                return _Copy(template, new, loan, unseen)
-        if not isinstance(item, tuple):
-            self._loans.append(_loan_of(item, _direct))
+        if id(item) in self._stand_ins:
+            return self._stand_ins[id(item)]
+        if _trees.is_container(type(item)) and _trees.may_hold(item, _LEAVES):
+            stand_in = self._stand_in(item, (*inside, item), copies_arrays)
+            if stand_in is not None:
+                return stand_in
+        self.direct.append(item)
         return item
+
+    def _stand_in(self, item: Any, inside: tuple[Any, ...], copies_arrays: bool) -> _Copy | None:
+        """None if the container holds nothing that has to be replaced."""
+        if isinstance(item, tuple):
+            copy = _Copy(item, dict(enumerate(item)))
+        else:
+            is_direct = not copies_arrays or is_shared(item)
+            with LOCK:
+                held, loan = _trees.children(item) or {}, _loan_of(item)
+                template = item if isinstance(item, list) else _trees.refill(item, held)
+                copy = _Copy(template, dict(held), loan, loan.last, held if is_direct else None)
+            copies_arrays = not is_direct
+        old = dict(copy.children)
+        copy.children.update({k: self._snapshot(x, inside, copies_arrays) for k, x in old.items()})
+        if all(map(operator.is_, copy.children.values(), old.values())):
+            return None
+        if copy.loan is not None:
+            self._stand_ins[id(item)] = copy
+        return copy
 
     def _freeze(self, array: Any, inside: tuple[Any, ...]) -> Any:
         if id(array) in self._copies:
@@ -129,31 +142,39 @@ class Arguments:
 
     def fill(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and keyword arguments, given the values of `inputs`."""
-        made: list[tuple[_Copy, Any]] = []
-        args = [self._fill(each, values, made) for each in self._args]
-        kwargs = {name: self._fill(each, values, made) for name, each in self._kwargs.items()}
-        for stand_in, container in made:
-            assert stand_in.loan is not None and stand_in.unseen is not None
-            entry = stand_in.unseen
-            while entry.next is not None:
-                _trees.apply_edit(container, entry.edit, partial(self._as_ours, entry.originals))
-                self._loans += entry.loans
-                entry = entry.next
+        args = self._args = [self._fill(each, values) for each in self._args]
+        kwargs = self._kwargs = {name: self._fill(x, values) for name, x in self._kwargs.items()}
+        stand_ins, self._stand_ins = self._stand_ins, {}  # lets go of the edits
+        for key, stand_in in stand_ins.items():
+            assert stand_in.loan is not None
+            self._catch_up(container := self._copies[key], stand_in)
             self._filled.append((stand_in.loan, container, _trees.children(container) or {}))
-        self._args, self._kwargs = args, kwargs  # lets go of the edits
         return args, kwargs
 
-    def _fill(self, item: Any, values: Sequence[Any], made: list[tuple[_Copy, Any]]) -> Any:
+    def _fill(self, item: Any, values: Sequence[Any]) -> Any:
         if type(item) is _Input:
             return item.present(values[item.position])
         if type(item) is not _Copy:
             return item
-        children = {key: self._fill(x, values, made) for key, x in item.children.items()}
+        if item.loan is not None and id(item.loan.container) in self._copies:
+            return self._copies[id(item.loan.container)]
+        children = {key: self._fill(child, values) for key, child in item.children.items()}
         container = _trees.refill(item.template, children)
         if item.loan is not None:
             self._pair(item.loan.container, container)
-            made.append((item, container))
         return container
+
+    def _catch_up(self, container: Any, stand_in: _Copy) -> None:
+        """Make in our copy the edits that earlier calls have made since the submit."""
+        loan, entry = stand_in.loan, stand_in.unseen
+        assert loan is not None and entry is not None
+        if stand_in.shared is not None:
+            if (edit := _trees.edit_since(stand_in.shared, loan.container)) is not None:
+                _trees.apply_edit(container, edit, partial(self._as_ours, {}))
+            return
+        while entry.next is not None:
+            _trees.apply_edit(container, entry.edit, partial(self._as_ours, entry.originals))
+            entry = entry.next
 
     def _as_ours(self, originals: dict[int, Any], child: Any) -> Any:
         """Our copy of a child that another call has put in a container, if we have one."""
@@ -163,21 +184,22 @@ class Arguments:
     def write_back(self) -> None:
         for loan, container, before in self._filled:
             if (edit := _trees.edit_since(before, container)) is not None:
-                self._publish(loan, edit)
-        self._loans.clear()  # they must end before anyone hears that the call has
+                now = Counter(map(id, (_trees.children(container) or {}).values()))
+                self._publish(loan, edit, {id(x) for x in before.values() if now[id(x)] == 1})
 
-    def _publish(self, loan: _Loan, edit: _trees.Edit) -> None:
+    def _publish(self, loan: _Loan, edit: _trees.Edit, moved: set[int]) -> None:
+        """An array that is only moved is the caller's again. One stored anew stays a copy."""
         originals: dict[int, Any] = {}
-        loans: list[_Loan] = []
 
         def as_original(child: Any) -> Any:
-            if id(child) in self._originals:
+            is_container = _trees.is_container(type(child))
+            if id(child) in self._originals and (is_container or id(child) in moved):
                 return originals.setdefault(id(child), self._originals[id(child)])
-            if _trees.is_container(type(child)) and not isinstance(child, tuple):
-                loans.append(_loan_of(child, _direct))
+            if is_container:
+                share(child)
             return child
 
         with LOCK:
             _trees.apply_edit(loan.container, edit, as_original)
             entry, loan.last = loan.last, _Entry()
-            entry.edit, entry.originals, entry.loans, entry.next = edit, originals, loans, loan.last
+            entry.edit, entry.originals, entry.next = edit, originals, loan.last

@@ -8,10 +8,8 @@ from typing import Any
 from .._base import LOCK, DeadlockError
 from .._queues import Client, Node, Queue, ambient, current_client
 from .._running import CoroutineJob, Home, Job, coroutine_nodes, submit
-from ._arguments import Arguments
+from ._arguments import PLAIN_DATA, Arguments
 from ._handle import Handle
-
-_PLAIN_DATA = frozenset({int, float, str, bytes, bool, type(None)})
 
 
 def submit_function(
@@ -32,7 +30,7 @@ def submit_function(
     inputs: tuple[Any, ...] = ()
     nbytes = 0
     for argument in (*args, *kwargs.values()) if kwargs else args:
-        if type(argument) not in _PLAIN_DATA:
+        if type(argument) not in PLAIN_DATA:
             fixed = Arguments(args, kwargs)
             args, inputs, nbytes, fixed.inputs = fixed, tuple(fixed.inputs), fixed.nbytes, []
             kwargs = {}

@@ -53,6 +53,7 @@ from ._trees import (
     leaves,
     leaves_as,
     map_leaves,
+    may_hold,
     rebuild,
     replace,
     walk,

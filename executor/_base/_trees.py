@@ -5,6 +5,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import islice, takewhile
 from typing import Any, TypeAlias
 
 import attrs
@@ -34,7 +35,8 @@ def _is_container(kind: type) -> bool:
     if issubclass(kind, _BUILT_IN):
         return True
     is_ours = kind.__module__.partition(".")[0] == "eagerly"  # as `TensorSpec` is, which is a leaf
-    return field_names(kind) is not None and compares_by_value(kind) and not is_ours
+    is_record = field_names(kind) is not None and compares_by_value(kind)
+    return is_record and not is_ours and not hasattr(kind, "__del__")  # which a copy would run
 
 
 is_container: Callable[[type], bool] = lru_cache(maxsize=256)(_is_container)
@@ -70,6 +72,8 @@ def refill(container: Any, new: Children) -> Any:
         return refilled
     try:
         refilled = copy.copy(container)
+        if getattr(container, "__dict__", None) is container:  # its items are its attributes
+            refilled.__dict__ = refilled
         apply_edit(refilled, ((), new))
     except (TypeError, AttributeError, RuntimeError):
         if not isinstance(container, dict):
@@ -174,6 +178,8 @@ def edit_since(before: Children, container: Any) -> Edit | None:
     new = {
         key: child for key, child in now.items() if key not in before or before[key] is not child
     }
+    if isinstance(container, dict) and (moved := _reordered(before, now)):
+        return (*gone, *moved), {key: x for key, x in new.items() if key not in moved} | moved
     if not (gone or new):
         return None
     if not isinstance(container, list):
@@ -188,6 +194,14 @@ def edit_since(before: Children, container: Any) -> Edit | None:
         stop -= 1
         items.pop()
     return [(start, stop, items[start:])]
+
+
+def _reordered(before: Children, now: Children) -> Children:
+    """The items that must be removed and added again for the keys to come in their new order."""
+    earlier = iter(before)
+    in_order = sum(1 for _ in takewhile(lambda key: key in before and key in earlier, now))
+    rest = dict(islice(now.items(), in_order, None))
+    return rest if any(key in before for key in rest) else {}
 
 
 def apply_edit(container: Any, edit: Edit, change: Callable[[Any], Any] = lambda x: x) -> None:

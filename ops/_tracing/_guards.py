@@ -275,6 +275,7 @@ class _Walk:
         # A record's `__eq__` names all its fields, large arrays too, but reading one runs no code.
         members = [type(vars(x)[name]) for x in kind.__mro__ for name in self._wanted(vars(x))]
         runs_code = any(hasattr(each, "__get__") and each not in _SLOTS for each in members)
+        runs_code = runs_code or reads.reflects or hasattr(kind, "__get__")
         if runs_code or uses != {Use.ATTRIBUTE} or not _LOOKUPS.isdisjoint(inherited):
             self._visit_class(kind, is_called=False)
         has_dict = isinstance(getattr(value, "__dict__", None), dict)

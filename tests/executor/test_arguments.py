@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import os
 import threading
 
@@ -34,6 +35,21 @@ def step_nested(state):
     state.setdefault("history", [np.zeros(2)]).append(state["history"][-1] + 1)
 
 
+def step_tensor(state):
+    state["steps"] = state.get("steps", 0) + 1
+    state["weights"] = eg.asarray([1.0])
+
+
+def touch_oldest(state):
+    state.move_to_end(next(iter(state)))
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
 def rotate(state):
     state.append(state.pop(0))
     state[0]["seen"] += 1
@@ -48,6 +64,9 @@ def rotate(state):
         (step_list, lambda: [np.zeros(2)]),
         (step_dataclass, lambda: State(np.zeros(2))),
         (step_nested, lambda: {"weights": np.zeros(2)}),
+        (step_dataclass, lambda: Attributes(total=np.zeros(2), steps=0)),
+        (step_tensor, dict),
+        (touch_oldest, lambda: collections.OrderedDict.fromkeys("abcdefg", np.zeros(1))),
         (rotate, lambda: [{"x": np.full(2, at), "seen": 0} for at in range(3)]),
     ],
 )
@@ -101,6 +120,68 @@ def test_a_container_is_copied_again_once_the_call_that_filled_it_has_ended(ex):
         ex.submit(step_dict, state).result()
         handle = ex.submit(lambda state: state["total"].flags.writeable, state)
         assert handle.result() is False
+
+
+RESULTS = []
+
+
+class Collector:
+    def __init__(self, results):
+        self.results = results
+
+    def add(self, x):
+        self._keep(x)
+
+    def _keep(self, x):
+        self.results.append(x)
+
+
+@pytest.mark.parametrize(
+    "adder",
+    [
+        lambda results: results.append,
+        lambda results: lambda x: results.append(x),
+        lambda results: lambda x: RESULTS.append(x),
+        lambda results: functools.partial(list.append, results),
+        lambda results: Collector(results).add,
+    ],
+)
+def test_a_call_sees_what_earlier_ones_add_to_its_list_by_other_ways(ex, gate, adder):
+    RESULTS[:] = [np.zeros(1)]
+    shut = gate(ex)
+    for _ in range(4):
+        ex.submit(adder(RESULTS), np.ones(1))
+    count = ex.submit(len, RESULTS)
+    shut.open()
+    assert count.result() == 5
+
+
+def test_an_array_that_a_call_keeps_is_its_copy_and_not_the_caller_s_buffer(ex):
+    log, batch = [np.zeros(1)], {"x": np.zeros(1)}
+    for turn in range(1, 4):
+        batch["x"][:] = turn
+        ex.submit(lambda log, batch: log.append(batch["x"]), log, batch).result()
+    assert np.concatenate(log).tolist() == [0, 1, 2, 3]
+
+
+def test_a_function_may_refill_a_buffer_that_it_submits_itself(ex, gate):
+    batch, other = {"x": np.zeros(1)}, eg.Executor()
+
+    def feed():
+        handles = []
+        for batch["x"][0] in range(3):
+            handles.append(other.submit(lambda given: given["x"][0], batch))
+        return handles
+
+    shut = gate(other)
+    handles = ex.submit(feed).result()
+    shut.open()
+    assert [each.result() for each in handles] == [0, 1, 2]
+
+
+def test_a_container_that_is_passed_twice_arrives_as_one(ex):
+    model = {"layer": [np.zeros(1)]}
+    assert ex.submit(lambda model, layer: model["layer"] is layer, model, model["layer"]).result()
 
 
 class Pair(tuple):

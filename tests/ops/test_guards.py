@@ -319,3 +319,27 @@ def test_reading_one_field_of_a_record_does_not_watch_the_others():
     assert scale(x).item() == 2 and len(traces) == 1
     config.rate = 3.0
     assert scale(x).item() == 3
+
+
+def test_a_descriptor_and_an_object_found_by_reflection_are_followed():
+    settings = {"scale": 1.0}
+
+    class Lazy:
+        def __get__(self, instance, owner):
+            return settings["scale"]
+
+    class Layer:
+        width = 1
+
+        def __call__(self, x):
+            return x * settings["scale"]
+
+    class Model:
+        scale = Lazy()
+
+    model = Model()
+    model.first = Layer()
+    by_descriptor = eg.function(lambda x: x * model.scale.real)
+    by_reflection = eg.function(lambda x: vars(model)["fir" + "st"](x) * model.first.width)
+    for settings["scale"] in 1.0, 2.0:
+        assert by_descriptor(eg.asarray(1.0)) == by_reflection(eg.asarray(1.0)) == settings["scale"]
