@@ -62,7 +62,7 @@ class _Input:
     present: Callable[[Any], Any]
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class _Copy:
     """Stands for a container. A tuple has no loan."""
 
@@ -99,7 +99,7 @@ class Arguments:
             return item
         if id(item) in self._stand_ins:
             return self._stand_ins[id(item)]
-        if _trees.is_container(type(item)) and _trees.may_hold(item, _LEAVES):
+        if _trees.is_container(type(item)) and _trees.holds(item, _LEAVES):
             stand_in = self._stand_in(item, (*inside, item), copies_arrays)
             if stand_in is not None:
                 return stand_in
@@ -114,11 +114,15 @@ class Arguments:
             is_direct = not copies_arrays or is_shared(item)
             with LOCK:
                 held, loan = _trees.children(item) or {}, _loan_of(item)
-                template = item if isinstance(item, list) else _trees.refill(item, held)
-                copy = _Copy(template, dict(held), loan, loan.last, held if is_direct else None)
+                template = (
+                    item
+                    if type(item) is dict or isinstance(item, list)
+                    else _trees.refill(item, held)
+                )
+                copy = _Copy(template, held, loan, loan.last, held if is_direct else None)
             copies_arrays = not is_direct
-        old = dict(copy.children)
-        copy.children.update({k: self._snapshot(x, inside, copies_arrays) for k, x in old.items()})
+        old = copy.children
+        copy.children = {key: self._snapshot(x, inside, copies_arrays) for key, x in old.items()}
         if all(map(operator.is_, copy.children.values(), old.values())):
             return None
         if copy.loan is not None:

@@ -8,13 +8,14 @@ import dis
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import takewhile
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import attrs
 
-from .._base import children, is_container, is_library, locked, may_hold
+from .._base import children, is_container, is_library, locked
 from .._queues import Queue, active, ambient
 
 _MAX_OBJECTS = 256  # that are looked into for one function
@@ -58,7 +59,8 @@ def _up_to_date(queue: Queue) -> _Reach:
     if len(reach.last) > _MAX_OBJECTS + 2 * reach.size_when_pruned:
         reach.last = {key: seq for key, seq in reach.last.items() if seq > queue.finished}
         reach.size_when_pruned = len(reach.last)
-    for node in queue.between(reach.scanned, float("inf")):
+    new = takewhile(lambda node: node.seq > reach.scanned, reversed(queue.nodes))
+    for node in reversed(list(new)):
         job: Any = node.job
         if job is not None and (function := job.function) is not None:
             direct = getattr(job.args, "direct", ())
@@ -106,7 +108,7 @@ def _parts_of(item: Any, names: set[str], namespaces: list[Any]) -> Iterable[Any
         namespaces += (vars(base) for base in kind.__mro__ if not is_library(base.__module__))
         with suppress(AttributeError):
             namespaces.append(object.__getattribute__(item, "__dict__"))
-    if issubclass(kind, list | tuple | dict) and len(item) < _MAX_OBJECTS and may_hold(item, ()):
+    if issubclass(kind, list | tuple | dict) and len(item) < _MAX_OBJECTS:
         return [each for each in (children(item) or {}).values() if is_container(type(each))]
     return ()
 

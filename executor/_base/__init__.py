@@ -53,7 +53,6 @@ from ._trees import (
     leaves,
     leaves_as,
     map_leaves,
-    may_hold,
     rebuild,
     replace,
     walk,

@@ -60,7 +60,8 @@ def children(item: Any) -> Children | None:
 
 def refill(container: Any, new: Children) -> Any:
     """A container like this one, with other children."""
-    kind = type(container)
+    if (kind := type(container)) is dict:
+        return dict(new)
     if isinstance(container, list | tuple):
         if kind in _BUILT_IN or hasattr(kind, "n_fields"):  # a tuple of C's, such as `os.stat`'s
             return kind(new.values())
@@ -151,11 +152,19 @@ def leaves_as(tree: Any, other: Any, name: str) -> list[Any]:
     return [leaf for pair in pairs for leaf in leaves_as(*pair)]
 
 
-def may_hold(container: Any, leaf_type: Any) -> bool:
-    """Whether a child is a `leaf_type` or a container. It is quick for long lists of numbers."""
+def holds(container: Any, leaf_type: Any, inside: tuple[int, ...] = ()) -> bool:
+    """Whether a `leaf_type` is in it, at any depth. It is quick for long lists of numbers."""
     is_sequence = isinstance(container, list | tuple)
     items = container[:] if is_sequence else (children(container) or {}).values()
-    return any(issubclass(x, leaf_type) or is_container(x) for x in set(map(type, items)))
+    is_nested = False
+    for kind in set(map(type, items)):
+        if issubclass(kind, leaf_type):
+            return True
+        is_nested = is_nested or is_container(kind)
+    if not is_nested or id(container) in inside:  # a container may hold itself
+        return False
+    inside = (*inside, id(container))
+    return any(is_container(type(each)) and holds(each, leaf_type, inside) for each in items)
 
 
 def replace(
@@ -164,7 +173,7 @@ def replace(
     """`tree` with `change` applied to each `leaf_type` in it. Parts with none are not copied."""
     if isinstance(tree, leaf_type):
         return change(tree)
-    if id(tree) in inside or not is_container(type(tree)) or not may_hold(tree, leaf_type):
+    if id(tree) in inside or not is_container(type(tree)) or not holds(tree, leaf_type):
         return tree
     old, inside = children(tree) or {}, inside | {id(tree)}  # a container may hold itself
     new = {key: replace(child, leaf_type, change, inside) for key, child in old.items()}
