@@ -14,7 +14,7 @@ from .._ir import Device
 from ._remote import require
 
 if TYPE_CHECKING:
-    from ..service._ray_link import RayLink
+    from ..service.ray._link import RayLink
     from ._remote._sharing import WorkerDevice
 
 __all__ = ["Cluster"]
@@ -57,7 +57,7 @@ class Cluster:
         _check(timeout, options)
         require("ray", "cluster")
         require("msgspec", "cluster")
-        from ..service._ray_runtime import connected
+        from ..service.ray._runtime import connected
 
         self._load, self._timeout, self._options = tuple(load), timeout, options
         self._lock = RLock()  # guards the three below
@@ -149,7 +149,7 @@ class Cluster:
         raise ValueError(f"{worker!r} is not among this cluster's workers, {list(self._workers)}")
 
     def _start(self, count: int, timeout: float, options: dict[str, Any]) -> "list[WorkerDevice]":
-        from ..service._ray_link import RayLink
+        from ..service.ray._link import RayLink
         from ._remote._sharing import WorkerDevice
 
         links: list[RayLink] = []

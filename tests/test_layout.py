@@ -30,7 +30,8 @@ ORDER = """
 
 FRONT_DOORS = {"eagerly", "eagerly.ops", "eagerly.gradients"}
 SLOW = {
-    *(f"eagerly.cpu.{name}" for name in ("_building", "_engine", "_gufuncs", "_llvm", "_native")),
+    *(f"eagerly.cpu.{name}" for name in ("_engine", "_gufuncs")),
+    *(f"eagerly.cpu._unsafe.{name}" for name in ("_building", "_llvm", "_native")),
     *(f"eagerly.ops.{name}" for name in ("_graphs._files", "_remote._offers", "_remote._sharing")),
     "eagerly.cuda._gpu",
     "eagerly.service",

@@ -1,5 +1,6 @@
 """From a program to fused loops and their memory, for any device."""
 
+from ._axes import coalesce
 from ._fusion import MAX_ROW, Role, fuse, sweep_of
 from ._memory_plan import (
     MIN_DONATED_BYTES,
@@ -8,7 +9,7 @@ from ._memory_plan import (
     Segment,
     lay_out,
     resolve_views,
-    steps_of,
+    segments_of,
 )
 from ._terms import (
     BOOL,

@@ -110,7 +110,7 @@ def fuse(program: Program) -> list[Group]:
         if group is None:
             group = Group(sweep.shape, sweep.order, sweep.role, len(groups))
             groups.append(group)
-            # A step on small values, such as a scalar, must not cut a large sweep in two.
+            # Move an op on small values ahead of the large sweep that it would cut in two.
             if after < group.position and _is_aside(call, groups[-2]):
                 groups[-2:] = group, groups[-2]
                 groups[-2].position, groups[-1].position = len(groups) - 2, len(groups) - 1

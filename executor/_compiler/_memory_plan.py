@@ -1,4 +1,4 @@
-"""Cutting a program into steps, and giving a step's values their memory, whatever the device."""
+"""Cutting a program into segments, and giving their values memory, whatever the device."""
 
 import bisect
 from collections import defaultdict
@@ -40,50 +40,50 @@ class Segment(Generic[T]):
 
     members: Sequence[int]
     results: Sequence[int]  # the members that are read afterwards
-    dead: Sequence[int]  # slots that are not
+    dead: Sequence[int]  # slots that nothing reads afterwards
     table: T | None = None
     reads: Sequence[int] = ()
     writes: Sequence[tuple[int, Any]] = ()  # slots that get arrays of their own
     arena: Any = None  # holds the values that pass between stages and no further
-    views: Sequence[int] = ()  # results that are then taken of those arrays
-    # In a program's last step: for some of `writes`, inputs that are no longer read by then.
+    views: Sequence[int] = ()  # results that are views, to be taken of those arrays
+    # In a program's last segment: for some of `writes`, inputs that are no longer read by then.
     donations: Mapping[int, Sequence[int]] = attrs.Factory(dict)
 
 
-def steps_of(
+def segments_of(
     program: Program,
     covers: Callable[[Call], bool],
     with_table: Callable[[Segment[T], Program], Segment[T]],
 ) -> list[Segment[T]]:
-    """A step with a table for each run of covered calls, and one without for each other call."""
+    """A segment with a table for each run of covered calls, and one without for any other call."""
     last_uses = program.last_uses()
 
-    def step(members: list[int]) -> Segment[T]:
+    def segment(members: list[int]) -> Segment[T]:
         results = [at for at in members if last_uses.get(at, at) > members[-1]]
         touched = {slot for at in members for slot in (at, *program.instructions[at][1])}
         dead = [slot for slot in touched if last_uses.get(slot, slot) <= members[-1]]
         return Segment(members, results, dead)
 
-    steps = []
+    segments = []
     for covered, run in groupby(enumerate(program.instructions), lambda each: covers(each[1][0])):
         members = dict(run)
         if covered and any(call.op.kind is not Kind.VIEW for call, _ in members.values()):
-            steps.append(with_table(step(list(members)), program))
+            segments.append(with_table(segment(list(members)), program))
         else:
-            steps += [step([at]) for at in members]
-    return steps
+            segments += [segment([at]) for at in members]
+    return segments
 
 
 def lay_out(
-    step: Segment[T],
+    segment: Segment[T],
     whole: Program,
     group: Callable[[Program], Sequence[Sequence[int]]],
     lower: Callable[[Program], Lowered],
     make_table: Callable[[list[Spec], int, list[tuple[Any, list[Binding]]]], T],
 ) -> Segment[T]:
-    """`step` with a table, made of its buffers' specs, how many are read, and its bound stages."""
-    program, feeds = whole.extract(step.members, step.results)
-    outer = [*step.members, *reversed(feeds)]  # by slot
+    """Give `segment` a table, by `make_table(buffer specs, number of inputs, bound stages)`."""
+    program, feeds = whole.extract(segment.members, segment.results)
+    outer = [*segment.members, *reversed(feeds)]  # by slot
     roots, offsets = resolve_views(program)
     groups = group(program)
     home = {at: position for position, members in enumerate(groups) for at in members}
@@ -118,16 +118,17 @@ def lay_out(
     views = [outer[slot] for slot in _views_needed(program)]
     held = {*feeds, *views, *(outer[slot] for slot in kept)}
     donations = {}
-    # Once an input is overwritten there is no going back, so no step that could fail may follow.
-    if step.members[-1] == len(whole.instructions) - 1:
+    # Only the last segment overwrites inputs: if a later one failed, they would be needed again.
+    if segment.members[-1] == len(whole.instructions) - 1:
         viewed = {roots.get(slot) for slot in program.outputs}
-        ending = {slot for slot in step.dead if slot < 0} - _maybe_viewed(whole, step.members[0])
-        spent = [slot for slot in reads if outer[slot] in ending and slot not in viewed]
-        donations = _heirs(program, groups, roots, kept, spent)
+        ending = {slot for slot in segment.dead if slot < 0}
+        ending -= _maybe_viewed(whole, segment.members[0])
+        unread = [slot for slot in reads if outer[slot] in ending and slot not in viewed]
+        donations = _donations(program, groups, roots, kept, unread)
     return attrs.evolve(
-        step,
+        segment,
         donations={outer[at]: [outer[slot] for slot in slots] for at, slots in donations.items()},
-        dead=[slot for slot in step.dead if slot in held],
+        dead=[slot for slot in segment.dead if slot in held],
         table=make_table([*map(program.spec, reads + kept), *arenas], len(reads), stages),
         reads=[outer[slot] for slot in reads],
         writes=[(outer[slot], program.spec(slot)) for slot in kept],
@@ -143,7 +144,7 @@ def _maybe_viewed(program: Program, stop: int) -> set[int]:
     return {slot for call, slots in earlier if call.op.kind not in copying for slot in slots}
 
 
-def _heirs(
+def _donations(
     program: Program,
     groups: Sequence[Sequence[int]],
     roots: dict[int, int],
@@ -159,16 +160,16 @@ def _heirs(
     if not large:
         return {}
     last_reader = {slot: at for members in groups for at in members for slot in read_by(at)}
-    spent: defaultdict[Spec, list[int]] = defaultdict(list)
+    unread: defaultdict[Spec, list[int]] = defaultdict(list)
     donations, wanted = {}, set(results)
     for members in groups:
-        # A sweep takes its blocks in any order: an element may only replace the one in its place.
+        # Blocks run in any order, so an input that is read through a view cannot be overwritten.
         shifted = {roots[x] for at in members for x in program.instructions[at][1] if x in roots}
         for at in members:
             call = program.instructions[at][0]
             for slot in dict.fromkeys(read_by(at)):
                 if slot in large and last_reader[slot] == at:
-                    spent[program.spec(slot)].append(slot)
+                    unread[program.spec(slot)].append(slot)
             if at not in wanted:
                 continue
             if call.op.kind not in MAPS:
@@ -177,7 +178,7 @@ def _heirs(
                 barred = shifted
             else:  # NumPy might choose another loop for a result that lies on its operand
                 barred = shifted.union(read_by(at))
-            if choices := [x for x in spent[call.output][-_MAX_CHOICES:] if x not in barred]:
+            if choices := [x for x in unread[call.output][-_MAX_CHOICES:] if x not in barred]:
                 donations[at] = choices[::-1]
     return donations
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from .._compiler import MAX_ROW
 from .._ir import Call, DType, Kind, Spec, holds_devices
-from . import _layout as at
-from ._loops import is_compilable, numpy_loop
 from ._opaque import covers_lowering
+from ._unsafe import _layout as at
+from ._unsafe._loops import is_compilable, numpy_loop
 
 
 @holds_devices

@@ -19,12 +19,13 @@ from .._ir import (
     is_private,
     spec_like,
 )
-from . import DonatedInputs, in_background
-from . import _layout as at
-from ._crew import Crew, Native
-from ._loops import numpy_loop
+from ._loader import in_background
 from ._planning import Plan, make_plan, plan
-from ._table import Grid, Instruction, Operand, Port, Stage, Table
+from ._running import DonatedInputs
+from ._unsafe import _layout as at
+from ._unsafe._loops import numpy_loop
+from ._unsafe._pool import Native, Pool
+from ._unsafe._table import Access, Grid, Port, Row, Stage, Table
 
 # What each further result, and each return to Python between tables, adds to a hand-off.
 _EXTRA_NS, _MAX_EXTRAS = 5000, 8
@@ -36,11 +37,11 @@ def _body_of(call: Call) -> Body:
 
 
 def _take_donated(
-    step: Segment[Table], values: list[Any], donated: DonatedInputs
+    segment: Segment[Table], values: list[Any], donated: DonatedInputs
 ) -> dict[int, Array]:
     """The inputs that results are to be written over."""
     taken, left = {}, set(donated.slots)
-    for slot, choices in step.donations.items():
+    for slot, choices in segment.donations.items():
         for choice in choices:
             if choice in left and is_private(array := values[choice]):
                 forget_copies(array)
@@ -52,7 +53,7 @@ def _take_donated(
 
 class Engine:
     def __init__(self, code: bytes) -> None:
-        self.crew = Crew(Native(code))
+        self.pool = Pool(Native(code))
 
     def run(
         self, program: Program, inputs: Sequence[Any], threads: int, donated: DonatedInputs | None
@@ -63,7 +64,7 @@ class Engine:
     def run_call(
         self, call: Call, inputs: Sequence[Any], threads: int, donated: DonatedInputs | None = None
     ) -> tuple[Any, int]:
-        """`run`, for one call; which from now on is left to the engine on its callers too."""
+        """`run`, for one call. Later runs of it on a client's thread then use the engine too."""
         body = call.body or _body_of(call)
         prepared = body.plans.get(self)
         if prepared is None:  # a traced function's plan lasts as long as the function does
@@ -71,7 +72,7 @@ class Engine:
             body.plans[self] = prepared
         if call.fast_run is not call.run and prepared.covered:
             call.fast_run = partial(self._run_on_caller, prepared, body)
-            extras = len(prepared.steps) + len(body.program.outputs) - 2
+            extras = len(prepared.segments) + len(body.program.outputs) - 2
             hand_off = HAND_OFF_NS + _EXTRA_NS * min(extras, _MAX_EXTRAS)
             call.inline = call.inline or prepared.cost < hand_off
         outputs, covered = self._follow(
@@ -97,12 +98,12 @@ class Engine:
         prepared.uses_left -= 1
         if prepared.uses_left < 0:
             in_background(prepared.merge)
-        for step in prepared.steps:
-            if step.table is None:
-                (slot,) = step.members
+        for segment in prepared.segments:
+            if segment.table is None:
+                (slot,) = segment.members
                 call, operands = program.instructions[slot]
                 try:
-                    if call.op.overwrite and call.is_large_write and operands[0] in step.dead:
+                    if call.op.overwrite and call.is_large_write and operands[0] in segment.dead:
                         values[slot] = assign(call, values, operands, owners)
                     else:
                         values[slot] = call.run(*map(read, operands))
@@ -112,37 +113,39 @@ class Engine:
                         body.halt(error, prepared.sources[slot], reached)
                     raise
             else:
-                arrays, commit = [*map(read, step.reads)], None
-                taken = _take_donated(step, values, donated) if donated and step.donations else None
-                for slot, allocate in step.writes:
+                arrays, commit = [*map(read, segment.reads)], None
+                taken = None
+                if donated and segment.donations:
+                    taken = _take_donated(segment, values, donated)
+                for slot, allocate in segment.writes:
                     values[slot] = array = taken[slot] if taken and slot in taken else allocate()
                     arrays.append(array)
-                if step.arena is not None:
-                    arrays.append(step.arena())
-                for slot in step.views:
+                if segment.arena is not None:
+                    arrays.append(segment.arena())
+                for slot in segment.views:
                     call, operands = program.instructions[slot]
                     values[slot] = call.run(values[operands[0]])
                 if donated and taken:
                     commit = donated.prepare_commit([*map(read, program.outputs)])
-                if not self.crew.run(step.table, tuple(arrays), threads, commit):
-                    # It met values that only NumPy can get right.
-                    part, feeds = program.extract(step.members, step.results)
+                if not self.pool.run(segment.table, tuple(arrays), threads, commit):
+                    # The table gave up on a value, as in a cast that overflows: use NumPy.
+                    part, feeds = program.extract(segment.members, segment.results)
                     results = part.interpret([values[slot] for slot in feeds])
-                    for slot, result in zip(step.results, results, strict=True):
+                    for slot, result in zip(segment.results, results, strict=True):
                         values[slot] = result
                     covered = 0
                 del arrays
                 array = None  # a reference would keep an assignment from being done in place
-            for slot in step.dead:
+            for slot in segment.dead:
                 values[slot] = None
         return [*map(read, program.outputs)], covered
 
     def check(self) -> None:
         """Raise unless NumPy's loops and arrays work as the engine assumes."""
         x, result = np.arange(6.0), np.zeros(6)
-        operands = [Operand(Port(source, 0, 8), 8) for source in (0, 0, 1)]
-        add = Instruction(at.CALL, at.FLAT, operands, numpy_loop(np.add, (x.dtype, x.dtype)))
+        operands = [Access(Port(source, 0, 8), 8) for source in (0, 0, 1)]
+        add = Row(at.CALL, at.FLAT, operands, numpy_loop(np.add, (x.dtype, x.dtype)))
         stage = Stage(Grid((), 1, 6, 1, 6), [add])
         table = Table([spec_like(x)] * 2, 1, [(stage, [(0, 0), (1, 0)])])
-        if not (self.crew.run(table, (x, result), 1) and np.array_equal(result, x + x)):
+        if not (self.pool.run(table, (x, result), 1) and np.array_equal(result, x + x)):
             raise RuntimeError("NumPy's arrays are not laid out as the engine expects")

@@ -5,11 +5,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from .. import cpu
 from .._ir import Array, Spec, spec_like
-from . import _layout as at
-from ._loops import numpy_loop
-from ._table import Grid, Instruction, Operand, Port, Stage, Table
+from . import _loader
+from ._unsafe import _layout as at
+from ._unsafe._loops import numpy_loop
+from ._unsafe._table import Access, Grid, Port, Row, Stage, Table
 
 
 def call_released(gufunc: np.ufunc, matrices: Array, results: Sequence[Array]) -> bool:
@@ -18,10 +18,10 @@ def call_released(gufunc: np.ufunc, matrices: Array, results: Sequence[Array]) -
     The arrays have the dtypes of one of the loops, and the stack as their first axis.
     """
     arrays = (matrices, *results)
-    if (engine := cpu.engine_if_ready()) is None:
+    if (engine := _loader.engine_if_ready()) is None:
         return False
     table = _table(gufunc, tuple(map(spec_like, arrays)))
-    return table is not None and engine.crew.run(table, arrays, 1)
+    return table is not None and engine.pool.run(table, arrays, 1)
 
 
 @lru_cache(maxsize=128)
@@ -32,8 +32,8 @@ def _table(gufunc: np.ufunc, specs: tuple[Spec, ...]) -> Table | None:
     operands = []
     for binding, spec in enumerate(specs):
         (_, down), *core = zip(spec.shape, spec.strides, strict=True)
-        operands.append(Operand(Port(binding, 0, spec.dtype.itemsize, down), down, 0, tuple(core)))
+        operands.append(Access(Port(binding, 0, spec.dtype.itemsize, down), down, 0, tuple(core)))
     count, rows, columns = specs[0].shape
-    call = Instruction(at.CALL, at.DOWN, operands, loop, core=(rows, columns, min(rows, columns)))
+    call = Row(at.CALL, at.DOWN, operands, loop, core=(rows, columns, min(rows, columns)))
     stage = Stage(Grid((), count, 1, count, 1), [call])
     return Table(specs, 1, [(stage, [(binding, 0) for binding in range(len(specs))])])

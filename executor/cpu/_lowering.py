@@ -10,15 +10,15 @@ from functools import lru_cache, partial
 import attrs
 import numpy as np
 
-from .._compiler import Lowered, Role, operand, sweep_of, term_of
+from .._compiler import Lowered, Role, coalesce, operand, sweep_of, term_of
 from .._ir import Call, DType, Kind, Program, Shape, Spec, broadcast_strides
-from . import _layout as at
-from ._compiling import Gait, compile_loop, compiles, conversion
 from ._coverage import fold_shape, is_sequential
-from ._loops import Loop, numpy_loop
 from ._opaque import stages_of
 from ._products import product_stage
-from ._table import Grid, Instruction, Operand, Port, Stage, coalesce, immediate
+from ._unsafe import _layout as at
+from ._unsafe._compiling import StrideKind, compile_loop, compiles, conversion
+from ._unsafe._loops import Loop, numpy_loop
+from ._unsafe._table import Access, Grid, Port, Row, Stage, immediate, port_on_grid
 
 _BLOCK_BYTES = 8192  # of one value
 # A sweep over more than the caches hold, with work enough to hide it behind, prefetches. That took
@@ -27,11 +27,11 @@ _PREFETCH_BYTES, _PREFETCH_CALLS = 2**25, 5
 _SHORT_ROW = 48  # below this, copying a broadcast out beats calling a loop for each row
 _SHORT_SUM = 16  # from here on, NumPy adds along a row in another order than the opcode SUM
 _TILE_COLUMNS = 128  # where an operand is transposed, a squarer block reads whole cache lines
-_SHARE_NS = 70_000  # a stage that takes this long is worth waking the crew for
+_SHARE_NS = 70_000  # a stage that takes this long is worth waking the thread pool for
 _SHARE_WITH_BLAS_NS = 200_000  # more, as a BLAS thread that has lost its core must be waited for
 _MAX_KEPT = 8  # roughly, how many gathered operands stay in scratch memory for later readers
-_MAX_KEPT_BYTES = at.SCRATCH_BYTES // 8  # one merged loop may gather twenty long rows
-_SLOW_WITH_SCALARS = (np.maximum, np.minimum)  # NumPy's loops are, by several times
+_MAX_KEPT_BYTES = at.SCRATCH_BYTES // 8  # leaves room for a loop that gathers twenty long rows
+_SLOW_WITH_SCALARS = (np.maximum, np.minimum)  # by several times, in NumPy's loops
 
 
 @lru_cache(maxsize=1024)
@@ -47,12 +47,12 @@ def lower(group: Program, beside_blas: bool, merge: bool) -> Lowered:
     if beside_blas:
         sharing = at.BLAS_THREADS if cost > _SHARE_WITH_BLAS_NS else at.NOBODY
     else:
-        sharing = at.CREW if cost > _SHARE_NS else at.NOBODY
+        sharing = at.POOL if cost > _SHARE_NS else at.NOBODY
     if calls[0].lowering is not None:
         sources = [~slot for slot in group.instructions[0][1]]
         return Lowered(stages_of(calls[0], sources, len(group.inputs), sharing))
     sweep = _Sweep(group, merge)
-    stages = [Stage(sweep.grid, sweep.instructions, sharing)]
+    stages = [Stage(sweep.grid, sweep.table_rows, sharing)]
     if sweep.ending:
         stages.append(Stage(Grid((), 1, 1, 1, 1), sweep.ending))
     return Lowered(stages, sweep.temporary_bytes)
@@ -86,8 +86,8 @@ class _Sweep:
 
     def __init__(self, group: Program, merge: bool) -> None:
         self.group = group
-        self.instructions: list[Instruction] = []
-        self.ending: list[Instruction] = []  # runs once, after all blocks
+        self.table_rows: list[Row] = []
+        self.ending: list[Row] = []  # runs once, after all blocks
         self.temporary_bytes = 0
         self._values: dict[int, _Value] = {}
         self._bindings = {~index: index for index in range(len(group.inputs))}
@@ -113,7 +113,7 @@ class _Sweep:
                 self._free[size].append(offset)
 
     def _runs(self, merge: bool) -> Iterator[range]:
-        """The instructions, in stretches that are each one loop."""
+        """The instructions, in runs of neighbours that each become one loop."""
         calls, last_uses = [call for call, _ in self.group.instructions], self.group.last_uses()
 
         def is_one_loop(run: range) -> bool:
@@ -159,8 +159,7 @@ class _Sweep:
                 strides = [[*each, full[-1]] for each, full in zip(strides, walked, strict=True)]
         *outer, rows, columns = [1] * (2 - len(lengths)) + lengths
         for (slot, source), spec, each in zip(self._bindings.items(), specs, strides, strict=True):
-            *outer_strides, down, across = [0] * (2 - len(each)) + each
-            port = Port(source, 0, spec.dtype.itemsize, down, across, tuple(outer_strides))
+            port = port_on_grid(source, 0, spec.dtype.itemsize, each)
             self._values[slot] = _Value(port, spec.dtype, False)
         self._by_rows = sweep.role is Role.ROWS
         self._widest = max(x.dtype.itemsize for call in calls for x in (*call.inputs, call.output))
@@ -178,7 +177,7 @@ class _Sweep:
         assert folding is not None
         rows, depth, columns = folding
         result = call.output.dtype.itemsize
-        if rows == columns == 1:  # no row stride, since the leaves of a long fold count as rows
+        if rows == columns == 1:  # row stride 0: the grid counts pairwise leaves as rows
             return [depth], [[itemsize], [0]]
         if columns == 1:
             return [rows, depth], [[depth * itemsize, itemsize], [result, 0]]
@@ -193,7 +192,7 @@ class _Sweep:
             size *= 4
         folds = [call for call in calls if call.op.kind is Kind.REDUCTION]
         if self._depth:
-            # Wide strips stream best; there are two or more so that they can be shared.
+            # Wide blocks read memory fastest, but threads need at least two to share.
             across = columns if rows > 1 or columns < 256 else -(-columns // 2)
             return Grid(
                 outer, rows, columns, max(size // (columns * self._depth), 1), min(across, size)
@@ -233,27 +232,29 @@ class _Sweep:
         self,
         operands: Sequence[_Value],
         results: Sequence[_Value],
-        loop_for: Callable[[list[Gait]], Loop | None] | None = None,
+        loop_for: Callable[[list[StrideKind]], Loop | None] | None = None,
     ) -> None:
         """Add a copy, or a call of the loop for operands that move as these do."""
         ports, grid, count = [x.port for x in (*operands, *results)], self.grid, len(operands)
         if results[0].narrow:
-            extent, walks = at.DOWN, [Operand(port, port.row_stride) for port in ports]
+            extent, walks = at.DOWN, [Access(port, port.row_stride) for port in ports]
         else:
             whole_rows = grid.block_columns == grid.columns
             flat = whole_rows and all(x.row_stride == x.column_stride * grid.columns for x in ports)
             extent = at.FLAT if flat or grid.block_rows == 1 else at.EACH_ROW
-            walks = [Operand(port, port.column_stride, port.row_stride) for port in ports]
-        # NumPy gives even a lone result its real stride, and its loops choose by that.
+            walks = [Access(port, port.column_stride, port.row_stride) for port in ports]
+        # NumPy's loops choose a code path by their strides, so pass the ones that NumPy would:
+        # the itemsize for a result, even of one element, and 0 for an operand of one element.
         walks[count:] = [each._replace(step=each.port.itemsize) for each in walks[count:]]
-        if grid.columns == 1:  # and a scalar none
+        if grid.columns == 1:
             walks[:count] = [each._replace(step=0) for each in walks[:count]]
-        loop = loop_for and loop_for([Gait.of(x.step, x.port.itemsize) for x in walks[:count]])
+        kinds = [StrideKind.of(x.step, x.port.itemsize) for x in walks[:count]]
+        loop = loop_for and loop_for(kinds)
         opcode, core = at.COPY if loop is None else at.CALL, (ports[0].itemsize, 0, 0)
-        self.instructions.append(Instruction(opcode, extent, walks, loop, core=core))
+        self.table_rows.append(Row(opcode, extent, walks, loop, core=core))
 
     def _operand(self, slot: int, dtype: DType, narrow: bool) -> _Value:
-        """`_fetch`, once for all of a value's readers."""
+        """`_fetch` a value, and keep the copy for its later readers if scratch memory allows."""
         key = slot, dtype, narrow
         if key not in self._forms:
             has_room = len(self._held) < _MAX_KEPT and self._scratch_bytes < _MAX_KEPT_BYTES
@@ -287,9 +288,8 @@ class _Sweep:
             self._emit([value], [result])
         else:
             value = self._fetch(value, value.dtype, result.narrow, self._now)
-            self._emit(
-                [value], [result], lambda gaits: conversion(value.dtype, result.dtype, *gaits)
-            )
+            dtypes = value.dtype, result.dtype
+            self._emit([value], [result], lambda kinds: conversion(*dtypes, *kinds))
 
     def _is_narrow(self, call: Call) -> bool:
         return self._by_rows and call.output.shape != self._shape
@@ -302,13 +302,11 @@ class _Sweep:
         loop = numpy_loop(call.op.ufunc, tuple(spec.dtype for spec in call.inputs))
         assert loop is not None
         operands = [self._operand(*pair, narrow) for pair in zip(slots, loop.dtypes, strict=False)]
-        self._emit(operands, [result], lambda gaits: loop)
+        self._emit(operands, [result], lambda kinds: loop)
 
     def _compile(self, run: range) -> None:
-        narrow, slots = (
-            self._is_narrow(self.group.instructions[run[0]][0]),
-            _operands_of(self.group, run),
-        )
+        narrow = self._is_narrow(self.group.instructions[run[0]][0])
+        slots = _operands_of(self.group, run)
         dtypes = [self.group.spec(slot).dtype for slot in slots]
         terms = dict(zip(slots, map(operand, range(len(slots)), dtypes), strict=True))
         for slot in run:
@@ -316,7 +314,7 @@ class _Sweep:
             terms[slot] = term_of(call, [terms[each] for each in reads])
         kept = [slot for slot in run if slot in self._bindings or slot in self._last_uses]
         results = [self._result(slot, narrow) for slot in kept]
-        long_rows = self.grid.columns >= _SHORT_ROW and not narrow  # it gathers those by itself
+        long_rows = self.grid.columns >= _SHORT_ROW and not narrow  # the loop reads those in place
         operands = [
             self._values[slot] if long_rows else self._operand(slot, dtype, narrow)
             for slot, dtype in zip(slots, dtypes, strict=True)
@@ -345,7 +343,7 @@ class _Sweep:
             offset=value.port.offset + skip * (self._depth_stride or dtype.itemsize)
         )
         operands = [
-            Operand(port, port.column_stride, port.row_stride) for port in (total, rest, total)
+            Access(port, port.column_stride, port.row_stride) for port in (total, rest, total)
         ]
         if self._depth:
             fold = {"depth": self._depth - skip, "depth_stride": self._depth_stride}
@@ -354,23 +352,23 @@ class _Sweep:
         in_line = bool(self._depth) or self.grid.columns < _SHORT_SUM
         in_line = in_line and rest.column_stride == dtype.itemsize
         opcode = at.SUM if in_line and ufunc is np.add and dtype.kind == "f" else at.CALL
-        self.instructions.append(Instruction(opcode, at.EACH_ROW, operands, loop, **fold))  # type: ignore[arg-type]
+        self.table_rows.append(Row(opcode, at.EACH_ROW, operands, loop, **fold))  # type: ignore[arg-type]
 
     def _join_leaves(self, ufunc: np.ufunc, leaves: Port, result: _Value) -> None:
         """Combine the blocks' totals pairwise, as NumPy's own recursion would."""
         dtype, size = result.dtype, result.dtype.itemsize
 
-        def call(function: np.ufunc, count: int, *operands: Operand) -> None:
+        def call(function: np.ufunc, count: int, *operands: Access) -> None:
             loop = numpy_loop(function, (dtype, dtype))
-            self.ending.append(Instruction(at.CALL, at.FIXED, operands, loop, skip=count))
+            self.ending.append(Row(at.CALL, at.FIXED, operands, loop, skip=count))
 
         for level in range(self.grid.halvings):
             count, gap = self.grid.rows >> (level + 1), size << level
-            left = Operand(leaves, 2 * gap)
-            right = Operand(leaves._replace(offset=leaves.offset + gap), 2 * gap)
-            call(ufunc, count, left, right, left if count > 1 else Operand(result.port, size))
+            left = Access(leaves, 2 * gap)
+            right = Access(leaves._replace(offset=leaves.offset + gap), 2 * gap)
+            call(ufunc, count, left, right, left if count > 1 else Access(result.port, size))
         if ufunc.identity is None and dtype.kind == "f":
             # Whether the greatest of 0.0 and -0.0 has a sign depends on the order of comparing.
-            flag, zero = Operand(Port(at.SCRATCH, 0, 1), 1), Operand(Port(at.IMMEDIATE, 0, size), 0)
-            call(np.equal, 1, Operand(result.port, 0), zero, flag)
-            self.ending.append(Instruction(at.GUARD, at.FIXED, [flag], skip=1, core=(1, 0, 0)))
+            flag, zero = Access(Port(at.SCRATCH, 0, 1), 1), Access(Port(at.IMMEDIATE, 0, size), 0)
+            call(np.equal, 1, Access(result.port, 0), zero, flag)
+            self.ending.append(Row(at.GUARD, at.FIXED, [flag], skip=1, core=(1, 0, 0)))

@@ -5,19 +5,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from .._compiler import coalesce
 from .._ir import Box, Boxes, Call, DType, Lines, Spec, broadcast_strides
-from . import _layout as at
-from ._compiling import conversion
-from ._loops import is_compilable, numpy_loop
-from ._table import Grid, Instruction, Operand, Port, Stage, coalesce, immediate
+from ._unsafe import _layout as at
+from ._unsafe._compiling import conversion
+from ._unsafe._loops import is_compilable, numpy_loop
+from ._unsafe._table import Access, Grid, Port, Row, Stage, immediate, port_on_grid
 
 _MAX_BOXES = 16  # each is a stage to plan
 _COPY_BYTES = 2**16  # in a block
 _TILE_COLUMNS = 128  # so that a transposed operand is read in whole cache lines
 _CLASHING_COLUMNS = 16  # if those lines are whole pages apart, and so compete for one cache set
-_SHARE_BYTES = 2**19  # a box this large is worth sharing
-# A transform takes some lines at once in vector registers, and the rest singly. Blocks of a
-# multiple of the widest vector leave the same lines over as NumPy's one call does.
+_SHARE_BYTES = 2**19  # a box this large is worth dividing among threads
+# An FFT does lines in vector-wide sets and the remainder one by one, with other bits. Blocks that
+# are a multiple of the widest vector leave the same remainder as NumPy's single call does.
 _LINES = 16
 _LINES_BYTES = 2**19  # in a block: a transform works out its tables anew for each call
 _MAX_LINE_BYTES = at.SCRATCH_BYTES // (2 * _LINES) - 64
@@ -61,14 +62,13 @@ def _copy(call: Call, box: Box, source: int, target: int, sharing: int) -> Stage
     offsets = [sum(map(operator.mul, *each)) for each in ((box.source, read), (box.start, written))]
     operands = []
     for binding, offset, each in zip((source, target), offsets, strides, strict=True):
-        *outer_strides, down, step = [0] * (2 - len(each)) + each
-        port = Port(binding, offset, size, down, step, tuple(outer_strides))
-        operands.append(Operand(port, step, down))
+        port = port_on_grid(binding, offset, size, each)
+        operands.append(Access(port, port.column_stride, port.row_stride))
     transposed = 0 < abs(operands[0].row_step) < abs(operands[0].step)
     tile = _TILE_COLUMNS if operands[0].step % 4096 else _CLASHING_COLUMNS
     across = min(columns, tile if transposed else _COPY_BYTES // size)
     grid = Grid(tuple(outer), rows, columns, min(rows, _COPY_BYTES // size // across), across)
-    copy = Instruction(at.COPY, at.EACH_ROW, operands, core=(size, 0, 0))
+    copy = Row(at.COPY, at.EACH_ROW, operands, core=(size, 0, 0))
     return Stage(grid, [copy], sharing if grid.blocks * _COPY_BYTES >= _SHARE_BYTES else at.NOBODY)
 
 
@@ -93,7 +93,7 @@ def _transform(call: Call, lines: Lines, source: int, target: int, sharing: int)
     rows, columns = counts[0] if counts else 1, 2 * max(lengths)
     vectors = max(min(_LINES_BYTES // longest, rows // 4) // _LINES, 1)
     grid = Grid((), rows, columns, min(vectors * _LINES, rows), columns)
-    operands, conversions = list[Operand](), list[list[Instruction]]()
+    operands, conversions = list[Access](), list[list[Row]]()
     for binding, (spec, dtype), down in zip(
         (source, target), _ends(call, lines), strides, strict=True
     ):
@@ -107,17 +107,17 @@ def _transform(call: Call, lines: Lines, source: int, target: int, sharing: int)
             reals = length * (2 if dtype.kind == "c" else 1)
             conversions[-1].append(_conversion(ends, skip=columns - reals))
             port = copy
-        operands.append(Operand(port, port.row_stride, 0, ((length, step),)))
-    operands.insert(1, Operand(immediate(lines.scalar, lines.dtypes[1]), 0))
+        operands.append(Access(port, port.row_stride, 0, ((length, step),)))
+    operands.insert(1, Access(immediate(lines.scalar, lines.dtypes[1]), 0))
     loop = numpy_loop(lines.gufunc, lines.dtypes[:-1])
-    transform = Instruction(at.CALL, at.DOWN, operands, loop, core=(*lengths, 0))
+    transform = Row(at.CALL, at.DOWN, operands, loop, core=(*lengths, 0))
     return Stage(grid, [*conversions[0], transform, *conversions[1]], sharing)
 
 
-def _conversion(ends: Sequence[tuple[Port, DType]], skip: int) -> Instruction:
+def _conversion(ends: Sequence[tuple[Port, DType]], skip: int) -> Row:
     operands = [
-        Operand(port._replace(itemsize=dtype.itemsize), dtype.itemsize, port.row_stride)
+        Access(port._replace(itemsize=dtype.itemsize), dtype.itemsize, port.row_stride)
         for port, dtype in ends
     ]
     loop = conversion(ends[0][1], ends[1][1])
-    return Instruction(at.CALL, at.EACH_ROW, operands, loop, skip=skip)
+    return Row(at.CALL, at.EACH_ROW, operands, loop, skip=skip)

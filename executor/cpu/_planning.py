@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from .._compiler import Segment, fuse, lay_out, steps_of
+from .._compiler import Segment, fuse, lay_out, segments_of
 from .._ir import (
     PYTHON_CALL_NS,
     Kind,
@@ -18,10 +18,10 @@ from .._ir import (
     holds_devices,
     split_product,
 )
-from ._compiling import compiles, has_room
 from ._coverage import covers
 from ._lowering import gathers, lower
-from ._table import Table
+from ._unsafe._compiling import compiles, has_room
+from ._unsafe._table import Table
 
 # Merging ops into compiled loops costs this much for a plan and for each instruction, and saves
 # about half of what those ops are thought to cost.
@@ -31,31 +31,31 @@ _MERGE_NS, _REPLAN_NS = 10e6, 50e3
 @attrs.define(eq=False)
 class Plan:
     program: Program  # with no composites
-    blank: Sequence[Any]  # its slots, up to the constants that composites bring
+    blank: Sequence[Any]  # the starting values of its slots, all but the inputs
     sources: tuple[int, ...]  # for each instruction, the original one that it comes from
-    steps: Sequence[Segment[Table]]
+    segments: Sequence[Segment[Table]]
     covered: int  # how many of the original instructions the tables stand for
     cost: float  # nanoseconds; infinite if it must not run on a caller
     uses_left: float  # until `merge` would have paid for itself
 
     def merge(self) -> None:
-        """Replace the steps by faster ones that give the same bits."""
+        """Replace the segments by faster ones that give the same bits."""
         self.uses_left = math.inf
         if has_room():
-            self.steps = steps_of(self.program, covers, partial(_with_table, merge=True))
+            self.segments = segments_of(self.program, covers, partial(_with_table, merge=True))
 
 
 def make_plan(original: Program, share: bool = False) -> Plan:
     program, constants, sources = flatten(original, share)
-    steps = steps_of(program, covers, _with_table)
+    segments = segments_of(program, covers, _with_table)
     count = sum(covers(call) for call, _ in original.instructions)
     cost = sum(
         call.cost - covers(call) * 0.9 * PYTHON_CALL_NS if call.inline else math.inf
         for call, _ in program.instructions
     )
-    count *= any(each.table for each in steps)
+    count *= any(each.table for each in segments)
     uses = _uses_before_merging(program)
-    return Plan(program, program.slots(constants), sources, steps, count, cost, uses)
+    return Plan(program, program.slots(constants), sources, segments, count, cost, uses)
 
 
 plan = holds_devices(lru_cache(maxsize=128)(make_plan))
@@ -72,29 +72,30 @@ def _uses_before_merging(program: Program) -> float:
     return (_MERGE_NS + _REPLAN_NS * len(instructions)) / saving if saving else math.inf
 
 
-def _with_table(step: Segment[Table], whole: Program, merge: bool = False) -> Segment[Table]:
-    calls = (whole.instructions[at][0] for at in step.members)
+def _with_table(segment: Segment[Table], whole: Program, merge: bool = False) -> Segment[Table]:
+    calls = (whole.instructions[at][0] for at in segment.members)
     products = (call for call in calls if call.op.kind is Kind.PRODUCT)
     beside_blas = any(split_product(*call.inputs).wakes_blas for call in products)
     order = _in_stretches if merge else lambda program, members: members
-    step = lay_out(
-        step,
+    segment = lay_out(
+        segment,
         whole,
         lambda program: [order(program, group.members) for group in fuse(program)],
         lambda group: lower(group, beside_blas, merge),
         Table,
     )
-    assert step.table is not None
+    assert segment.table is not None
     return attrs.evolve(
-        step,
-        writes=[(slot, allocator(spec)) for slot, spec in step.writes],
-        arena=step.arena and arena_allocator(step.arena),
-        donations={} if step.table.can_fail else step.donations,  # giving up needs the inputs
+        segment,
+        writes=[(slot, allocator(spec)) for slot, spec in segment.writes],
+        arena=segment.arena and arena_allocator(segment.arena),
+        # If the table gives up, NumPy starts again from the inputs, so they must be intact.
+        donations={} if segment.table.can_fail else segment.donations,
     )
 
 
 def _in_stretches(program: Program, members: list[int]) -> list[int]:
-    """A group's members, with what would cut a stretch that can be merged moved ahead of it."""
+    """Reorder a group so that ops which can merge are neighbours: others move ahead of them."""
     size = max(program.spec(at).size for at in members)
     order, stretch = list[int](), list[int]()
     for at in members:

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
+from .._compiler import coalesce
 from .._ir import Program, broadcast_strides, split_product
-from . import _layout as at
-from ._loops import numpy_loop
-from ._table import Grid, Instruction, Operand, Port, Stage, coalesce
+from ._unsafe import _layout as at
+from ._unsafe._loops import numpy_loop
+from ._unsafe._table import Access, Grid, Port, Row, Stage
 
 
 def product_stage(group: Program, shared: bool) -> Stage:
-    """`shared` says that it takes long enough to be worth dividing among the crew."""
+    """`shared` says that it takes long enough to be worth dividing among threads."""
     ((call, slots),) = group.instructions
     left, right = call.inputs
     itemsize, split = call.output.dtype.itemsize, split_product(left, right)
@@ -34,25 +35,21 @@ def product_stage(group: Program, shared: bool) -> Stage:
         ]
     else:
         *outer_lengths, count = lengths or [1]
-        extent, grid = (
-            at.DOWN,
-            Grid(tuple(outer_lengths), count, 1, -(-count // (16 if shared else 1)), 1),
-        )
+        per_block = -(-count // (16 if shared else 1))
+        extent, grid = at.DOWN, Grid(tuple(outer_lengths), count, 1, per_block, 1)
     operands = []
     sources = (~slots[0], ~slots[1], len(group.inputs))
     for source, core, each in zip(sources, cores, strides, strict=True):
         *outer_strides, step = each or [0]
         port = Port(source, 0, itemsize, step, 0, tuple(outer_strides))
-        operands.append(Operand(port, step, 0, core))
+        operands.append(Access(port, step, 0, core))
     loop = numpy_loop(np.matmul, (left.dtype, right.dtype))
     if loop is not None and not all(_suits_blas(core, itemsize) for core in cores[:2]):
-        # NumPy copies it and may run out of memory, which only the leader would hear of.
+        # NumPy copies such a matrix, and a MemoryError on a pool thread would be lost.
         loop, shared = attrs.evolve(loop, can_fail=True), False
-    # Never on BLAS's threads: should it want them for a product after all, it would wait for ever.
-    sharing = at.CREW if shared and not split.wakes_blas else at.NOBODY
-    return Stage(
-        grid, [Instruction(at.CALL, extent, operands, loop, skip=1, core=(m, n, p))], sharing
-    )
+    # Never on BLAS's threads: a product that then asked for those threads would deadlock.
+    sharing = at.POOL if shared and not split.wakes_blas else at.NOBODY
+    return Stage(grid, [Row(at.CALL, extent, operands, loop, skip=1, core=(m, n, p))], sharing)
 
 
 def _suits_blas(matrix: Sequence[tuple[int, int]], itemsize: int) -> bool:

@@ -1,4 +1,4 @@
-"""Values to and from the host, CuPy's arrays and other layouts, inside `Lane.run`."""
+"""Values to and from the host, CuPy's arrays and other layouts, inside `Stream.run`."""
 
 from collections import deque
 from functools import lru_cache
@@ -10,7 +10,7 @@ import numpy as np
 from .._devices import bind
 from .._ir import Array, Kind, Op, Program, Spec, spec_like, spec_of
 from ._kernels import lower
-from ._streams import Buffer, Lane, new_event, wait
+from ._streams import Buffer, Stream, new_event, wait
 from ._table import Table
 
 # A copy goes through pinned memory in pieces, so the host fills one while the bus moves another.
@@ -32,18 +32,18 @@ def _bytes_of(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-def _move(lane: Lane, target: int, source: int, size: int, event: Any) -> None:
+def _move(stream: Stream, target: int, source: int, size: int, event: Any) -> None:
     """The pinned memory must be held already, since Ctrl-C may strike as this returns."""
     runtime = cupy.cuda.runtime
-    runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, lane.stream.ptr)
-    event.record(lane.stream)
+    runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.raw.ptr)
+    event.record(stream.raw)
 
 
-def upload(lane: Lane, array: Array) -> Buffer:
+def upload(stream: Stream, array: Array) -> Buffer:
     """A copy in C order. It returns once `array` has been read, which is before the copy ends."""
-    buffer = lane.allocate(spec_of(array.shape, array.dtype))
+    buffer = stream.allocate(spec_of(array.shape, array.dtype))
     source, moving = _bytes_of(np.ascontiguousarray(array)), deque[tuple[Any, Array]]()
-    lane.hold(moving)
+    stream.hold(moving)
     for start in range(0, source.size, _PIECE):
         if len(moving) == _PIECES:
             wait(moving[0][0])
@@ -51,23 +51,23 @@ def upload(lane: Lane, array: Array) -> Buffer:
         piece = _pinned(min(_PIECE, source.size - start))
         piece[:] = source[start : start + _PIECE]
         moving.append((event := new_event(), piece))
-        _move(lane, buffer.address + start, piece.ctypes.data, piece.size, event)
+        _move(stream, buffer.address + start, piece.ctypes.data, piece.size, event)
     return buffer
 
 
-def download(lane: Lane, buffer: Buffer) -> Array:
+def download(stream: Stream, buffer: Buffer) -> Array:
     """A copy in C order. This blocks."""
     spec = spec_of(buffer.shape, buffer.spec.dtype)
     if buffer.scalar is not None:
         return np.full(spec.shape, buffer.scalar)
-    lane.borrow(buffer)
-    packed, array = laid_out(lane, buffer, spec), spec.empty()
+    stream.borrow(buffer)
+    packed, array = laid_out(stream, buffer, spec), spec.empty()
     target, moving = _bytes_of(array), deque[tuple[Any, Array, int]]()
-    lane.hold(moving)
+    stream.hold(moving)
     for start in range(0, target.size, _PIECE):
         piece = _pinned(min(_PIECE, target.size - start))
         moving.append((event := new_event(), piece, start))
-        _move(lane, piece.ctypes.data, packed.address + start, piece.size, event)
+        _move(stream, piece.ctypes.data, packed.address + start, piece.size, event)
         while moving and (len(moving) == _PIECES or start + _PIECE >= target.size):
             event, piece, at = moving[0]
             wait(event)
@@ -76,16 +76,16 @@ def download(lane: Lane, buffer: Buffer) -> Array:
     return array
 
 
-def laid_out(lane: Lane, buffer: Buffer, spec: Spec) -> Buffer:
+def laid_out(stream: Stream, buffer: Buffer, spec: Spec) -> Buffer:
     """`buffer`, or else a copy, in memory with the strides of `spec`."""
     if buffer.spec.strides == spec.strides and buffer.block is not None:
         return buffer
-    return copied(lane, buffer, spec)
+    return copied(stream, buffer, spec)
 
 
-def copied(lane: Lane, buffer: Buffer, spec: Spec) -> Buffer:
-    result = lane.allocate(spec)
-    _relay(buffer.spec, spec).run(lane, [buffer, result], None)
+def copied(stream: Stream, buffer: Buffer, spec: Spec) -> Buffer:
+    result = stream.allocate(spec)
+    _relay(buffer.spec, spec).run(stream, [buffer, result], None)
     return result
 
 
@@ -96,11 +96,11 @@ def _relay(source: Spec, target: Spec) -> Table:
     return Table([source, target], 1, [(kernel, [(0, 0), (1, 0)]) for kernel in kernels])
 
 
-def to_cupy(lane: Lane, buffer: Buffer) -> Any:
+def to_cupy(stream: Stream, buffer: Buffer) -> Any:
     """CuPy's view of a buffer, which keeps its block alive."""
     if buffer.block is None:
-        buffer = copied(lane, buffer, spec_of(buffer.shape, buffer.spec.dtype))
-    return cupy_view(buffer, buffer.block, lane.lanes.index)
+        buffer = copied(stream, buffer, spec_of(buffer.shape, buffer.spec.dtype))
+    return cupy_view(buffer, buffer.block, stream.gpu.index)
 
 
 def cupy_view(buffer: Buffer, owner: object, index: int) -> Any:
@@ -113,5 +113,5 @@ def cupy_view(buffer: Buffer, owner: object, index: int) -> Any:
     return cupy.ndarray(spec.shape, spec.dtype, cuda.MemoryPointer(memory, -low), strides)
 
 
-def from_cupy(lane: Lane, array: Any, foreign: bool = False) -> Buffer:
-    return lane.adopt(array.data, spec_like(array), foreign)
+def from_cupy(stream: Stream, array: Any, foreign: bool = False) -> Buffer:
+    return stream.adopt(array.data, spec_like(array), foreign)

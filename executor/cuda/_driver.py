@@ -42,7 +42,10 @@ def compiled(source: str, index: int) -> Any:
 
 
 def _parameters(words: "array[int]") -> int:
-    """A kernel has one parameter, the words. The spare last word becomes the list of pointers."""
+    """CUDA wants an array of pointers to a kernel's parameters. Ours has one, the words.
+
+    The last word is reserved to be that array.
+    """
     address, count = words.buffer_info()
     words[-1] = address
     return address + 8 * (count - 1)

@@ -1,7 +1,7 @@
 """From a fused group to kernels: their source, and the words that a launch gives them.
 
-Lengths and strides are words and not source, so one kernel serves every size. Each thread makes
-its own results, in an order that only the shapes decide. This module needs no GPU.
+Lengths and strides are launch arguments ("words"), so one kernel serves every size. Each thread
+makes its own results, in an order that only the shapes decide. This module needs no GPU.
 """
 
 import math
@@ -11,7 +11,7 @@ from itertools import groupby
 
 import attrs
 
-from .._compiler import Lowered, fuse, operand
+from .._compiler import Lowered, coalesce, fuse, operand
 from .._ir import (
     MAPS,
     Call,
@@ -99,7 +99,7 @@ class _Writer:
     def __init__(self, size: int) -> None:
         self.functions, self.lines = Functions(), list[str]()
         self._words, self._pointers = list[int](), list[Pointer]()
-        self._index = "unsigned" if size < 2**31 else "u64"  # which divides far more slowly
+        self._index = "unsigned" if size < 2**31 else "u64"  # 64-bit division is far slower
 
     def word(self, value: int) -> str:
         self._words.append(value)
@@ -153,7 +153,7 @@ class _Writer:
 
 
 def is_scalar(spec: Spec) -> bool:
-    """Whether every element is the same one, as in any view of a value given with the launch."""
+    """Whether all elements share one address, as in any view of a scalar passed by value."""
     return spec.size > 0 and not any(spec.strides)
 
 
@@ -164,19 +164,10 @@ def _steps(spec: Spec, ndim: int) -> Shape:
 def _merge(
     shape: Shape, axes: Sequence[int], operands: Sequence[Sequence[int]]
 ) -> tuple[list[int], list[list[int]]]:
-    """Lengths, and each operand's steps, along `axes`. Neighbours become one axis if they can."""
-    lengths, columns = list[int](), list[list[int]]()
-    for axis in axes:
-        length, column = shape[axis], [steps[axis] for steps in operands]
-        if length == 1:
-            continue
-        if columns and columns[-1] == [step * length for step in column]:
-            lengths[-1], columns[-1] = lengths[-1] * length, column
-        else:
-            lengths.append(length)
-            columns.append(column)
-    columns = columns or [[0] * len(operands)]
-    return lengths or [1], [list(steps) for steps in zip(*columns, strict=True)]
+    """`coalesce`, along `axes`. It leaves at least one axis, which a kernel needs."""
+    along = [[each[axis] for axis in axes] for each in operands]
+    lengths, steps = coalesce([shape[axis] for axis in axes], along)
+    return lengths or [1], [each or [0] for each in steps]
 
 
 def _map(group: Program) -> Kernel:

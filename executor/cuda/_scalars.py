@@ -1,4 +1,4 @@
-"""What one element of a ufunc, a formula or a cast is in CUDA C++, with NumPy's semantics."""
+"""What one element of a ufunc, a `scalar_fn` or a cast is in CUDA C++, with NumPy's semantics."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -138,7 +138,7 @@ class Functions:
         return self.text(term_of(call, [*map(operand, operands, dtypes)]))
 
     def text(self, term: Term) -> str:
-        """The expression for a term whose operands are named by theirs."""
+        """The C++ for a term. Each of its operands holds its own C++ as its value."""
         if term.how == OPERAND:
             return str(term.value)
         if term.how == CONSTANT:

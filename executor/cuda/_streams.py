@@ -31,7 +31,7 @@ class Block:
     """An allocation."""
 
     memory: Any  # CuPy's pointer, which frees it
-    lane: "Lane | None"  # None if it is another library's
+    stream: "Stream | None"  # None if it is another library's
     written: Any  # an event; None once it is known to have passed
     nbytes: int
 
@@ -73,18 +73,20 @@ def wait(event: Any) -> None:
 
 
 class _Hold(NamedTuple):
+    """Objects that must stay alive until the GPU has passed an event."""
+
     until: Any  # an event
     things: object
-    borrowed: int = 0  # its stream's count, as of that event
+    borrowed: int = 0  # bytes that its stream had borrowed in all, up to that event
 
 
-class Lane:
-    """A stream. Its other methods are for the function that `run` calls."""
+class Stream:
+    """A CUDA stream. Only a function that `run` calls may use its other methods."""
 
-    def __init__(self, lanes: "Lanes") -> None:
-        self.lanes = lanes
-        with cupy.cuda.Device(lanes.index):
-            self.stream = cupy.cuda.Stream(non_blocking=True)
+    def __init__(self, gpu: "GpuStreams") -> None:
+        self.gpu = gpu
+        with cupy.cuda.Device(gpu.index):
+            self.raw = cupy.cuda.Stream(non_blocking=True)
         self.last: Any = None  # the event behind all that has been run
         self.graphs: OrderedDict[object, Any] = OrderedDict()
         self._lock = RLock()  # guards the stream, the graphs and the three below
@@ -93,20 +95,20 @@ class Lane:
         self._held: list[object] = []
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call `function(lane, *arguments)` with this as CuPy's current stream."""
-        with self._lock, cupy.cuda.Device(self.lanes.index):
-            cupy.cuda.runtime.setDevice(self.lanes.index)  # a new thread has no context yet
-            with self.stream:
-                self.lanes.release()
+        """Call `function(stream, *arguments)` with this as CuPy's current stream."""
+        with self._lock, cupy.cuda.Device(self.gpu.index):
+            cupy.cuda.runtime.setDevice(self.gpu.index)  # a new thread has no context yet
+            with self.raw:
+                self.gpu.release()
                 self._ending, self._held = new_event(), []
                 try:
                     return function(self, *arguments)
                 finally:
-                    self._ending.record(self.stream)
+                    self._ending.record(self.raw)
                     self.last = self._ending
                     held, self._held = self._held, []
                     if held:
-                        self.lanes.hold(self, _Hold(self._ending, held, self._borrowed))
+                        self.gpu.hold(self, _Hold(self._ending, held, self._borrowed))
 
     def hold(self, thing: object) -> None:
         """Keep `thing` alive until the GPU has done the present call's work."""
@@ -115,17 +117,17 @@ class Lane:
     def borrow(self, buffer: Buffer) -> None:
         """Make it safe for this stream to read `buffer`. The host does not wait."""
         block = buffer.block
-        if block is not None and block.lane is not self:
+        if block is not None and block.stream is not self:
             self._held.append(block)
             self._borrowed += block.nbytes
             if (written := block.written) is not None:
                 if written.done:
                     block.written = None
                 else:
-                    self.stream.wait_event(written)
+                    self.raw.wait_event(written)
 
     def allocate(self, spec: Spec) -> Buffer:
-        return self.adopt(self.lanes.with_memory(cupy.cuda.alloc, spec.nbytes), spec)
+        return self.adopt(self.gpu.with_memory(cupy.cuda.alloc, spec.nbytes), spec)
 
     def adopt(self, memory: Any, spec: Spec, foreign: bool = False) -> Buffer:
         """A buffer of memory that the present call's work makes ready."""
@@ -133,25 +135,25 @@ class Lane:
         return Buffer(spec, block, memory.ptr)
 
 
-Pair: TypeAlias = tuple[Lane, Lane]
+Pair: TypeAlias = tuple[Stream, Stream]
 
 
-class Lanes:
+class GpuStreams:
     """The streams of one GPU: for each executor, one that computes and one that copies."""
 
     def __init__(self, index: int, byte_weight: float) -> None:
         self.index, self._byte_weight, self._pid = index, byte_weight, os.getpid()
-        # With each owner's pair, what makes it spare.
+        # For each executor or thread: its streams, and a finalizer that returns them to `_unused`.
         self._pairs = weakref.WeakKeyDictionary[object, tuple[Pair, Callable[[], object]]]()
         # Streams outlive their executors, since the pool keeps memory for each stream that it saw.
-        self._spare: list[Pair] = []
-        self._all: list[Lane] = []
-        self._holds: dict[Lane | None, deque[_Hold]] = {}
+        self._unused: list[Pair] = []
+        self._all: list[Stream] = []
+        self._holds: dict[Stream | None, deque[_Hold]] = {}
         self._lock = RLock()  # guards those four
         self.returned: deque[object] = deque()  # blocks that other libraries may still be reading
 
     def pair(self) -> Pair:
-        """Those of the executor that is being served, or else of this thread."""
+        """The compute and copy streams of the executor being served, or else of this thread."""
         if os.getpid() != self._pid:
             raise RuntimeError(
                 f"cuda:{self.index} cannot be used after fork; start the process with `spawn`"
@@ -163,22 +165,25 @@ class Lanes:
         return owned[0]
 
     def _give_pair(self, owner: object) -> tuple[Pair, Callable[[], object]]:
-        if not self._spare:
-            self._all += (pair := (Lane(self), Lane(self)))
-            self._spare.append(pair)
-        pair = self._spare.pop()
-        give_back = weakref.finalize(owner, self._spare.append, pair)
+        if not self._unused:
+            self._all += (pair := (Stream(self), Stream(self)))
+            self._unused.append(pair)
+        pair = self._unused.pop()
+        give_back = weakref.finalize(owner, self._unused.append, pair)
         give_back.atexit = False
         self._pairs[owner] = pair, give_back
         return pair, give_back
 
     def finish(self, passes: Callable[[Any], bool | None]) -> bool:
-        """Wait, by `passes`, for the executor's streams. A closed one then gives them up."""
+        """Call `passes` on the last event of each of the executor's streams; False if it says so.
+
+        A closed executor with no work left then gives its streams back.
+        """
         queue = serving.get()
         if queue is None or os.getpid() != self._pid:  # the work is the parent's
             return True
         pair, give_back = self._pairs.get(queue) or ((), None)
-        if any(lane.last is not None and passes(lane.last) is False for lane in pair):
+        if any(stream.last is not None and passes(stream.last) is False for stream in pair):
             return False
         if give_back is not None and queue.closed and not queue.nodes:
             self._pairs.pop(queue, None)
@@ -186,12 +191,12 @@ class Lanes:
         self.release()
         return True
 
-    def hold(self, lane: Lane, hold: _Hold) -> None:
-        """Nodes settle ahead of the GPU, so this is what bounds the memory that their work pins."""
+    def hold(self, stream: Stream, hold: _Hold) -> None:
+        """Add a hold. Nodes settle before the GPU runs them, so wait if too much is held."""
         queue = serving.get()
         limit = ((queue and queue.byte_limit) or math.inf) / self._byte_weight
         with self._lock:
-            holds = self._holds.setdefault(lane, deque())
+            holds = self._holds.setdefault(stream, deque())
             holds.append(hold)
             last_due = None
             for at, each in enumerate(holds):
@@ -215,11 +220,11 @@ class Lanes:
             self._drop_finished_holds()
 
     def _drop_finished_holds(self) -> None:
-        for lane, holds in tuple(self._holds.items()):
+        for stream, holds in tuple(self._holds.items()):
             while holds and holds[0].until.done:
                 holds.popleft()
             if not holds:
-                del self._holds[lane]
+                del self._holds[stream]
 
     def with_memory(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call `function`; and if memory runs out, once more when no stream or graph holds any."""
@@ -236,8 +241,8 @@ class Lanes:
         self.release()
         with self._lock:
             events = [holds[-1].until for holds in filter(None, self._holds.values())]
-            for lane in self._all:
-                lane.graphs = OrderedDict()  # its runner may be using the old one
+            for stream in self._all:
+                stream.graphs = OrderedDict()  # its runner may be using the old one
         for event in events:
             wait(event)
         self.release()

@@ -8,7 +8,7 @@ from .._compiler import Binding
 from .._ir import Spec
 from . import _driver
 from ._kernels import Kernel
-from ._streams import Buffer, Lane
+from ._streams import Buffer, Stream
 
 _HOT = 3  # uses after which a graph is worth building
 _MIN_KERNELS = 4
@@ -29,30 +29,30 @@ class Table:
                 self.uses[buffer].append(use)
         self._runs = 0
 
-    def run(self, lane: Lane, buffers: list[Buffer], arena: Spec | None) -> None:
+    def run(self, stream: Stream, buffers: list[Buffer], arena: Spec | None) -> None:
         self._runs += 1
-        graphs = lane.graphs
-        replay = graphs.pop(self, None)  # so one that is interrupted half updated is dropped
+        graphs = stream.graphs
+        replay = graphs.pop(self, None)  # Ctrl-C then leaves no half-updated graph behind
         if replay is None:
-            scratch = [lane.allocate(arena)] if arena else []
-            launches = self._launches(lane, buffers + scratch)
+            scratch = [stream.allocate(arena)] if arena else []
+            launches = self._launches(stream, buffers + scratch)
             small = arena is None or arena.nbytes <= _MAX_ARENA
             if self._runs < _HOT or len(launches) < _MIN_KERNELS or not small:
                 for each in launches:
-                    _driver.launch(*each, lane.stream)
+                    _driver.launch(*each, stream.raw)
                 return
             replay, self._runs = _Replay(launches, buffers, scratch), 0
             if len(graphs) >= _MAX_GRAPHS:
                 graphs.popitem(last=False)
-        replay.run(self, buffers, lane)
+        replay.run(self, buffers, stream)
         graphs[self] = replay
 
-    def _launches(self, lane: Lane, buffers: Sequence[Buffer]) -> list[tuple[Any, int, Any]]:
+    def _launches(self, stream: Stream, buffers: Sequence[Buffer]) -> list[tuple[Any, int, Any]]:
         words = [array("q", (*kernel.words, 0)) for kernel in self.kernels]
         for index, buffer in enumerate(buffers):
             self.fill(words, index, buffer)
         return [
-            (_driver.compiled(kernel.source, lane.lanes.index), kernel.blocks, each)
+            (_driver.compiled(kernel.source, stream.gpu.index), kernel.blocks, each)
             for kernel, each in zip(self.kernels, words, strict=True)
         ]
 
@@ -73,7 +73,7 @@ class _Replay:
         self._words = [words for _, _, words in launches]
         self._bound = [(buffer.address, buffer.words) for buffer in buffers]
 
-    def run(self, table: Table, buffers: list[Buffer], lane: Lane) -> None:
+    def run(self, table: Table, buffers: list[Buffer], stream: Stream) -> None:
         stale: set[int] = set()
         for index, buffer in enumerate(buffers):
             if (binding := (buffer.address, buffer.words)) != self._bound[index]:
@@ -82,4 +82,4 @@ class _Replay:
                 stale.update(use[0] for use in table.uses[index])
         for at in stale:
             self._graph.update(at)
-        self._graph.replay(lane.stream)
+        self._graph.replay(stream.raw)

@@ -61,7 +61,7 @@ class Channel:
 
     async def _write(self, *pieces: bytes | memoryview) -> None:
         try:
-            self._sending.acquire_nowait()  # which saves a turn of the loop
+            self._sending.acquire_nowait()  # unlike `acquire`, it does not yield to trio
         except trio.WouldBlock:
             await self._sending.acquire()
         try:

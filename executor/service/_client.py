@@ -134,7 +134,7 @@ class SocketLink(Link):
                 if isinstance(greeting, m.Welcome) and greeting.pulse_for is not None:
                     hello = msgspec.structs.replace(hello, pulse_for=greeting.pulse_for)
                     with trio.move_on_after(self._timeout):
-                        await self._nursery.start(self._feel_pulse, hello)
+                        await self._nursery.start(self._receive_pulse, hello)
                 greeted.set_result(greeting)
                 while True:
                     await self._receive(limits.client_bytes)
@@ -142,8 +142,8 @@ class SocketLink(Link):
             while self._sockets:
                 self._sockets.pop().close()
 
-    async def _feel_pulse(self, hello: m.Hello, task_status: trio.TaskStatus[None]) -> None:
-        """A second sign of life. The session does without it, if it cannot be had."""
+    async def _receive_pulse(self, hello: m.Hello, task_status: trio.TaskStatus[None]) -> None:
+        """Receive, on a second connection, beats that need no GIL. The session works without."""
         started = False
         with suppress(OSError, BrokenError):
             connection, channel = await self._dial()
@@ -186,7 +186,7 @@ class SocketLink(Link):
         self, header: bytes, payloads: list[m.Payload], future: Future[Answer]
     ) -> None:
         try:
-            self._room.acquire_nowait()  # which saves a turn of the loop
+            self._room.acquire_nowait()  # unlike `acquire`, it does not yield to trio
         except trio.WouldBlock:
             await self._room.acquire()
         number = next(each for each in self._numbers if each not in self._waiters)

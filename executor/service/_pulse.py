@@ -13,7 +13,7 @@ from functools import partial
 
 import trio
 
-from ..cpu._llvm import compile_function
+from ..cpu._unsafe._llvm import compile_function
 from ._channel import PULSE
 
 # Until the socket, which never blocks, is readable: write the beat, and wait.

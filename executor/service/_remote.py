@@ -56,13 +56,13 @@ class Link(abc.ABC):
 
 
 class _Session:
-    """Requests, and the frees that ride on them. It does not keep its device alive."""
+    """Sends requests, each with the ids of dropped values. It does not keep its device alive."""
 
     def __init__(self, link: Link) -> None:
         self.link, self._pid, self._abandoned = link, os.getpid(), False
         # Ids stay here until the worker has answered, so that no request can overtake a free.
         self._dropped: set[int] = set()
-        self._alarm: SimpleQueue[None] = SimpleQueue()  # safe to use from `__del__`
+        self._wakeups: SimpleQueue[None] = SimpleQueue()  # safe to use from `__del__`
         threading.Thread(target=self._free_when_idle, name="eagerly frees", daemon=True).start()
 
     def exchange(self, request: m.AnyRequest, payload: Any = None) -> tuple[Any, m.Payload]:
@@ -72,7 +72,7 @@ class _Session:
         del payload
         try:
             reply, data = future.result()
-        except BaseException:  # after Ctrl-C, nobody takes what it makes
+        except BaseException:  # as on Ctrl-C: free the values that the request still makes
             future.add_done_callback(self._discard)
             del future  # its exception would hold this frame, and so itself
             raise
@@ -98,13 +98,13 @@ class _Session:
     def drop(self, key: int) -> None:
         if self.link.failure is None:
             self._dropped.add(key)
-            if self._alarm.empty():
-                self._alarm.put(None)
+            if self._wakeups.empty():
+                self._wakeups.put(None)
 
     def _free_when_idle(self) -> None:
         while self.link.failure is None:
             try:
-                self._alarm.get(timeout=_IDLE_SECONDS)  # it ends soon after the link does
+                self._wakeups.get(timeout=_IDLE_SECONDS)  # so the thread notices a lost link
             except Empty:
                 release_dropped()
                 continue
@@ -115,19 +115,19 @@ class _Session:
             with suppress(ConnectionError):
                 while not before.isdisjoint(self._dropped.copy()):  # no request took them along
                     self.exchange(m.Free())
-            if self._dropped and self._alarm.empty():
-                self._alarm.put(None)
+            if self._dropped and self._wakeups.empty():
+                self._wakeups.put(None)
         self._dropped.clear()
 
     def abandon(self) -> None:
         """Close soon. A finalizer calls this, on a thread that may hold any lock."""
         self._abandoned = True
-        self._alarm.put(None)
+        self._wakeups.put(None)
 
     def close(self) -> None:
         if os.getpid() == self._pid:
             self.link.close()
-            self._alarm.put(None)
+            self._wakeups.put(None)
 
 
 class Remote:
@@ -144,7 +144,7 @@ class Remote:
 
 
 Buffer: TypeAlias = Remote | m.Inline
-"""A small array from the host stays here, and rides along with each request that needs it."""
+"""A small array from the host stays here, and is sent inside each request that needs it."""
 
 
 def operand_of(buffer: Buffer) -> m.Operand:

@@ -31,7 +31,7 @@ logger = logging.getLogger("eagerly.service")
 _MAX_HELLO = 4096
 _MIN_BEAT_SECONDS = 0.02
 _GOODBYE_SECONDS = 1.0
-_SPARE_SECONDS = 5.0
+_RELEASE_SECONDS = 5.0
 _IDLE_SECONDS = 1.0  # while draining, a client that asks nothing for this long has finished
 
 
@@ -76,10 +76,10 @@ class Server:
         logger.info("stopped")
 
     async def _release_when_idle(self) -> None:
-        """Give the engine's spare buffers back to the system."""
+        """Give the engine's pooled buffers back to the system."""
         while True:
             before = self._worker.counts["requests"]
-            await trio.sleep(_SPARE_SECONDS)
+            await trio.sleep(_RELEASE_SECONDS)
             if self._worker.counts["requests"] == before:
                 cpu.release_memory()
 
@@ -210,7 +210,7 @@ class _Conversation:
                         raise ProtocolError("only Put has a payload")
                     answer = None
                     if frame.nbytes:
-                        answer = await _letting_go(self._put(request, frame.nbytes))
+                        answer = await _clearing_frames(self._put(request, frame.nbytes))
                     nursery.start_soon(self._answer, frame.number, request, answer, room)
 
     async def _put(self, request: m.AnyRequest, nbytes: int) -> m.Answer:
@@ -233,12 +233,12 @@ class _Conversation:
     async def _answer(
         self, number: int, request: m.AnyRequest, answer: m.Answer | None, room: trio.Semaphore
     ) -> None:
-        await _letting_go(self._channel.send(number, *(answer or await self._handle(request))))
+        await _clearing_frames(self._channel.send(number, *(answer or await self._handle(request))))
         self._unanswered, self._answered_at = self._unanswered - 1, trio.current_time()
         room.release()
 
 
-async def _letting_go(work: Awaitable[T]) -> T:
+async def _clearing_frames(work: Awaitable[T]) -> T:
     """trio keeps exceptions in cycles, where their frames' arrays would wait for the collector."""
     try:
         return await work

@@ -130,7 +130,7 @@ def address(tensor):
 def test_a_traced_write_of_a_row_is_done_in_place_unless_the_old_value_is_seen(engine, monkeypatch):
     assert eg.warm_up()
     if not engine:
-        monkeypatch.setattr(eg.cpu, "engine_if_ready", lambda: None)
+        monkeypatch.setattr(eg.cpu._loader, "engine_if_ready", lambda: None)
     w = eg.Variable(np.zeros((300, 100)))
 
     @eg.function

@@ -19,7 +19,7 @@ UFUNCS = [op for op in registry.values() if op.kind is Kind.ELEMENTWISE and op.u
 @pytest.fixture(scope="module")
 def compiling():
     assert eg.warm_up()
-    from eagerly.cpu import _compiling
+    from eagerly.cpu._unsafe import _compiling
 
     return _compiling
 
@@ -56,7 +56,8 @@ def test_every_op_that_is_compiled_matches_numpy_on_each_pair_of_edge_values(com
     names = [operand(0, dtype), operand(1, dtype)]
     terms = [term_of(call, names[: len(call.inputs)]) for call in calls]
     pairs = np.array([*itertools.product(edges(dtype), repeat=2)]).T.copy()
-    results = run(compiling.compile_loop([dtype] * 2, terms, [compiling.Gait.UNIT] * 2), [*pairs])
+    loop = compiling.compile_loop([dtype] * 2, terms, [compiling.StrideKind.UNIT] * 2)
+    results = run(loop, [*pairs])
     for call, got in zip(calls, results, strict=True):
         with np.errstate(all="ignore"):
             want = call.op.ufunc(*pairs[: len(call.inputs)])
@@ -81,7 +82,7 @@ def test_a_hot_plan_is_merged_in_the_background_and_keeps_its_bits(compiling, un
     first, before = step(x).numpy(), len(compiling._llvm.addresses)
     for _ in range(100):
         assert step(x).numpy().tobytes() == first.tobytes()
-        until(lambda: not eg.cpu._is_busy)
+        until(lambda: not eg.cpu._loader._is_busy)
     assert len(compiling._llvm.addresses) > before
 
 

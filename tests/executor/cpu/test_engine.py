@@ -228,10 +228,15 @@ def test_large_sweeps_between_large_products():
     check(lambda xp, a, b: xp.sum(xp.tanh((a @ b) / 99), axis=-1), a, b)
 
 
-def test_a_small_composite_keeps_its_bits_when_it_moves_to_the_engine():
-    x = eg.asarray(draw((3, 11)))
-    results = {eg.nn.softmax(eg.nn.gelu(x)).numpy().tobytes() for _ in range(40)}
-    assert len(results) == 1
+def test_a_small_composite_keeps_its_bits_when_it_moves_to_the_engine(monkeypatch):
+    x, results, tables = eg.asarray(draw((3, 11))), set(), []
+    pool = eg.cpu._loader.loaded.pool
+    run = pool.run
+    monkeypatch.setitem(vars(pool), "run", lambda *args: tables.append(args[0]) or run(*args))
+    for count in range(40):
+        results.add(eg.nn.softmax(eg.nn.gelu(x)).numpy().tobytes())
+        assert count or not tables
+    assert tables and len(results) == 1
 
 
 def test_values_that_nothing_holds_never_reach_memory():
@@ -256,7 +261,7 @@ def test_memory_that_a_user_can_see_is_not_reused():
     assert np.array_equal(corner, before)
 
 
-def test_executors_that_compete_for_the_crew_all_get_right_answers():
+def test_executors_that_compete_for_the_pool_all_get_right_answers():
     values = draw(400_000)
     x, executors = eg.asarray(values), [eg.Executor() for _ in range(4)]
     results = []
@@ -271,7 +276,7 @@ def test_executors_that_compete_for_the_crew_all_get_right_answers():
 def test_an_unknown_loop_interface_leaves_everything_to_numpy():
     script = """
 import numpy as np, eagerly as eg
-from eagerly.cpu import _loops
+from eagerly.cpu._unsafe import _loops
 _loops._CAPSULE_NAME = b"another interface"
 assert not eg.warm_up()
 x = eg.asarray(np.ones(1_000_000))
@@ -349,7 +354,6 @@ def test_transforms(shape, norm, dtype):
 
 @pytest.mark.parametrize("shape", [(300_000,), (3000,), (30, 100), (2, 150_000)])
 def test_a_product_is_taken_in_sequence(shape, gate):
-    assert eg.warm_up()
     values = np.repeat([0.99, 1.01], np.prod(shape) // 2).reshape(shape)
     x, shut = eg.asarray(values), gate()
     product = eg.prod(x * 1)

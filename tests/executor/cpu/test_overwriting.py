@@ -78,22 +78,31 @@ def test_an_input_that_is_dropped_is_still_read_as_it_was(gate, function, traced
         assert np.array_equal(got.numpy(), want)
 
 
+def test_a_batch_that_falls_back_to_numpy_has_not_overwritten_its_input(gate):
+    x, shut = eg.asarray(VALUES), gate()
+    x += 1
+    overflowed = eg.astype(x * 1e30, eg.int32)
+    shut.open()
+    assert np.array_equal(x.numpy(), VALUES + 1)
+    assert overflowed.numpy().shape == VALUES.shape
+
+
 @pytest.mark.parametrize("steps", [1, 2])
 def test_a_signal_that_raises_after_an_update_does_not_repeat_it(monkeypatch, steps):
     monkeypatch.setattr(
         "eagerly._running._submitting.linger", lambda queue: None
     )  # so that the reader runs
-    run = eg.cpu._crew.Crew.run
+    run = eg.cpu._unsafe._pool.Pool.run
 
     def run_until_alarm(*arguments):
-        monkeypatch.setattr(eg.cpu._crew.Crew, "run", run)
+        monkeypatch.setattr(eg.cpu._unsafe._pool.Pool, "run", run)
         run(*arguments)
         raise TimeoutError
 
     x = eg.asarray(VALUES)
     for _ in range(steps):
         x += 1
-    monkeypatch.setattr(eg.cpu._crew.Crew, "run", run_until_alarm)
+    monkeypatch.setattr(eg.cpu._unsafe._pool.Pool, "run", run_until_alarm)
     with pytest.raises(TimeoutError):
         x.numpy()
     assert np.array_equal(x.numpy(), VALUES + steps)
@@ -109,7 +118,7 @@ def test_ctrl_c_never_makes_an_update_happen_twice(monkeypatch, steps):
         points = itertools.count()
 
         def profile(frame, event, argument, points=points, point=point):
-            ours = frame.f_globals.get("__name__", "").endswith(("_batches", "_engine", "_crew"))
+            ours = frame.f_globals.get("__name__", "").endswith(("_batches", "_engine", "_pool"))
             can_raise = event in ("call", "c_return") and frame.f_code.co_name != "<genexpr>"
             if ours and can_raise and next(points) == point:
                 raise KeyboardInterrupt

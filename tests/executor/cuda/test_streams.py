@@ -54,7 +54,7 @@ def stall(gpu, cupy, no_leftovers):
     def start(target):
         if isinstance(target, eg.Executor):
             with target.scope():
-                target = wait_for(eg.ones(2, device=gpu)._current()).buffer.block.lane.stream
+                target = wait_for(eg.ones(2, device=gpu)._current()).buffer.block.stream.raw
         with target:
             kernel((1,), (1,), (flags.ctypes.data,))
         return lambda: flags.fill(1)

@@ -16,13 +16,13 @@ from ray.exceptions import (
     RayTaskError,
 )
 
-from .._base import RLock
-from . import _messages as m
-from ._errors import rebuild
-from ._limits import WorkerLimits
-from ._messages import Answer
-from ._ray_actor import Actor, Stored
-from ._remote import Link, unavailable
+from ..._base import RLock
+from .. import _messages as m
+from .._errors import rebuild
+from .._limits import WorkerLimits
+from .._messages import Answer
+from ._actor import Actor, Stored
+from .._remote import Link, unavailable
 
 
 class RayLink(Link):
@@ -33,7 +33,7 @@ class RayLink(Link):
             raise ConnectionError("Ray was shut down")
         self.label = "ray"
         self._lock = RLock()  # guards `failure` against `_futures`
-        self._calling = RLock()  # no call to Ray is under way once `close` has had it
+        self._calling = RLock()  # held during a call to Ray, so that `close` can wait for it
         self._futures: set[Future[Any]] = set()
         actor_class: Any = ray.remote(
             max_restarts=0,  # a new process would give old ids to new values

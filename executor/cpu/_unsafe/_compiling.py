@@ -12,8 +12,8 @@ from itertools import zip_longest
 
 import numpy as np
 
-from .._compiler import BOOL, CAST, CONSTANT, OPERAND, SELECT, Term, cast, name_of, operand, where
-from .._ir import MAPS, Call, DType
+from ..._compiler import BOOL, CAST, CONSTANT, OPERAND, SELECT, Term, cast, name_of, operand, where
+from ..._ir import MAPS, Call, DType
 from . import _llvm
 from ._loops import Loop, is_compilable, numpy_loop
 
@@ -48,16 +48,18 @@ _INSTRUCTIONS: dict[str, dict[str, str]] = {
 _EXTREMES = {"maximum": operator.gt, "minimum": operator.lt}
 
 
-class Gait(enum.Enum):
+class StrideKind(enum.Enum):
     """How an operand moves from one element to the next."""
 
-    STILL = enum.auto()
+    ZERO = enum.auto()
     UNIT = enum.auto()
     STRIDED = enum.auto()  # by the step that the loop is called with
 
     @staticmethod
-    def of(step: int, itemsize: int) -> "Gait":
-        return Gait.UNIT if step == itemsize else Gait.STRIDED if step else Gait.STILL
+    def of(step: int, itemsize: int) -> "StrideKind":
+        if step == itemsize:
+            return StrideKind.UNIT
+        return StrideKind.STRIDED if step else StrideKind.ZERO
 
 
 @lru_cache(maxsize=8192)
@@ -79,29 +81,31 @@ def compiles(call: Call) -> bool:
 
 @cache
 def _ties_go_second(ufunc: np.ufunc, dtype: DType) -> bool:
-    """Which of 0.0 and -0.0 is the greater is up to the processor."""
+    """Whether `ufunc` picks its second operand from 0.0 and -0.0, which varies by processor."""
     zeros = np.array([0.0, -0.0] * 70, dtype)
     return bool(ufunc(zeros[1:], zeros[:-1]).tobytes() == zeros[:-1].tobytes())
 
 
 def has_room() -> bool:
-    """Whether to compile loops for several ops. There are only so many for single ones."""
+    """Whether to compile more merged loops. Loops of one op are few, and need no limit."""
     return len(_llvm.addresses) < _MAX_LOOPS
 
 
 @cache
-def conversion(source: DType, target: DType, gait: Gait = Gait.UNIT) -> Loop:
-    return compile_loop([source], [cast(operand(0, source), target)], [gait])
+def conversion(source: DType, target: DType, kind: StrideKind = StrideKind.UNIT) -> Loop:
+    return compile_loop([source], [cast(operand(0, source), target)], [kind])
 
 
-def compile_loop(dtypes: Sequence[DType], results: Sequence[Term], gaits: Sequence[Gait]) -> Loop:
+def compile_loop(
+    dtypes: Sequence[DType], results: Sequence[Term], kinds: Sequence[StrideKind]
+) -> Loop:
     """A loop that is called as NumPy's are, and fails on a float too large for its integer.
 
     Results move in unit steps, and may lie exactly on an operand.
     """
     dtypes = (*dtypes, *(term.dtype for term in results))
     lanes = _VECTOR_BYTES // max(dtype.itemsize for dtype in dtypes)
-    passes = [_Pass(width, dtypes, gaits, results) for width in (lanes, 1)]
+    passes = [_Pass(width, dtypes, kinds, results) for width in (lanes, 1)]
     loads = [
         f"%slot{at} = getelementptr ptr, ptr %arguments, i64 {at}\n%p{at} = load ptr, ptr %slot{at}"
         for at in range(len(dtypes))
@@ -119,8 +123,8 @@ def compile_loop(dtypes: Sequence[DType], results: Sequence[Term], gaits: Sequen
         "done: ret i32 0\nfailed: ret i32 1\n}",
     ]
     steps = tuple(
-        None if gait is Gait.STRIDED else dtype.itemsize * (gait is not Gait.STILL)
-        for dtype, gait in zip_longest(dtypes, gaits)
+        None if kind is StrideKind.STRIDED else dtype.itemsize * (kind is not StrideKind.ZERO)
+        for dtype, kind in zip_longest(dtypes, kinds)
     )
     pointers = _llvm.compile_function("\n".join(lines)), 0, 0
     return Loop(dtypes, pointers, None, passes[0].can_fail, len(results), steps)
@@ -130,19 +134,23 @@ class _Pass:
     """The text of a loop that takes `lanes` elements at a time, for as long as so many are left."""
 
     def __init__(
-        self, lanes: int, dtypes: Sequence[DType], gaits: Sequence[Gait], results: Sequence[Term]
+        self,
+        lanes: int,
+        dtypes: Sequence[DType],
+        kinds: Sequence[StrideKind],
+        results: Sequence[Term],
     ) -> None:
         self.declarations: dict[str, None] = {}
         self.can_fail = False
         self._lanes, self._lines = lanes, list[str]()
         self._names: dict[str, str] = {}  # by instruction
-        self._known: dict[int, tuple[Term, str]] = {}  # by id, which the term keeps from reuse
-        fixed = [self._prepare(at, dtypes[at], gait) for at, gait in enumerate(gaits)]
+        self._known: dict[int, tuple[Term, str]] = {}  # by id; holding the term keeps that unique
+        fixed = [self._prepare(at, dtypes[at], kind) for at, kind in enumerate(kinds)]
         self.prologue, self._lines = self._lines, []
-        self._operands = [*map(self._read, range(len(gaits)), dtypes, gaits, fixed)]
+        self._operands = [*map(self._read, range(len(kinds)), dtypes, kinds, fixed)]
         self._misfit = "false"
         values = [self._value(term) for term in results]
-        for at, value in enumerate(values, len(gaits)):  # only now, as one may lie on an operand
+        for at, value in enumerate(values, len(kinds)):  # after all loads: it may alias one
             stored = self._type(dtypes[at], in_memory=True)
             if dtypes[at] == BOOL:
                 value = self._emit(f"zext {self._type(BOOL)} {value} to {stored}")
@@ -171,24 +179,24 @@ class _Pass:
     def _address(self, at: int, dtype: DType) -> str:
         return self._emit(f"getelementptr {_item(dtype)}, ptr %p{at}, i64 %i{self._lanes}")
 
-    def _prepare(self, at: int, dtype: DType, gait: Gait) -> str:
-        """What is loaded before the loop: a still operand, or the step of a strided one."""
-        if gait is Gait.STILL:
+    def _prepare(self, at: int, dtype: DType, kind: StrideKind) -> str:
+        """What is loaded before the loop: an operand of stride 0, or a strided one's step."""
+        if kind is StrideKind.ZERO:
             single = f"<1 x {_item(dtype)}>"
             value = self._emit(f"load {single}, ptr %p{at}, align 1")
             copies = f"<{self._lanes} x i32> zeroinitializer"
             return self._emit(f"shufflevector {single} {value}, {single} poison, {copies}")
-        if gait is Gait.STRIDED:
+        if kind is StrideKind.STRIDED:
             return self._emit(
                 f"load i64, ptr {self._emit(f'getelementptr i64, ptr %steps, i64 {at}')}"
             )
         return ""
 
-    def _read(self, at: int, dtype: DType, gait: Gait, prepared: str) -> str:
+    def _read(self, at: int, dtype: DType, kind: StrideKind, prepared: str) -> str:
         stored, item, value = self._type(dtype, in_memory=True), _item(dtype), prepared
-        if gait is Gait.UNIT:
+        if kind is StrideKind.UNIT:
             value = self._emit(f"load {stored}, ptr {self._address(at, dtype)}, align 1")
-        elif gait is Gait.STRIDED:
+        elif kind is StrideKind.STRIDED:
             value, address = "poison", f"%p{at}"
             step = self._emit(f"mul i64 %i{self._lanes}, {prepared}")
             for lane in range(self._lanes):
@@ -198,7 +206,7 @@ class _Pass:
         return self._emit(f"icmp ne {stored} {value}, zeroinitializer") if dtype == BOOL else value
 
     def _value(self, term: Term) -> str:
-        pending = [term]  # recursion could go too deep for a long stretch of formulas
+        pending = [term]  # recursion could go too deep for a long chain of terms
         while pending:
             if id(top := pending[-1]) in self._known:
                 pending.pop()
@@ -224,9 +232,7 @@ class _Pass:
             return self._cast(first, a, dtype)
         if how in _EXTREMES:
             second = term.parts[1]
-            if (
-                second.how == CONSTANT and abs(second.value) > 0
-            ):  # no tie or NaN needs a second look
+            if second.how == CONSTANT and abs(second.value) > 0:  # neither a zero nor a NaN
                 return self._value(where(_EXTREMES[how](second, first), second, first))
             chosen = where(_EXTREMES[how](first, second), first, second)
             return self._value(where(first != first, first, chosen))

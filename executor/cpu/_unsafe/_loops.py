@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
-from .._compiler import name_of
-from .._ir import DType
+from ..._compiler import name_of
+from ..._ir import DType
 
 _CAPSULE_NAME = b"numpy_1.24_ufunc_call_info"
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from .._compiler import Binding
-from .._ir import DType, Shape, Spec, span
+from ..._compiler import Binding
+from ..._ir import DType, Shape, Spec, span
 from . import _layout as at
 from ._loops import Loop
 
@@ -29,28 +29,34 @@ class Port(NamedTuple):
     outer_strides: Shape = ()
 
 
+def port_on_grid(source: int, offset: int, itemsize: int, strides: Sequence[int]) -> Port:
+    """A port with these strides, of which the last two are along a grid's rows and columns."""
+    *outer, down, across = [0] * (2 - len(strides)) + list(strides)
+    return Port(source, offset, itemsize, down, across, tuple(outer))
+
+
 def immediate(value: Any, dtype: DType) -> Port:
     """A port that holds its one value, of at most eight bytes."""
     word = np.asarray(value).astype(dtype).tobytes().ljust(8, b"\0")
     return Port(at.IMMEDIATE, int(np.frombuffer(word, np.int64)[0]), dtype.itemsize)
 
 
-class Operand(NamedTuple):
-    """How an instruction moves from a port's address."""
+class Access(NamedTuple):
+    """How a table row walks one operand, from its port's address."""
 
     port: Port
     step: int  # within a run
     row_step: int = 0  # from run to run
-    core: tuple[
-        tuple[int, int], ...
-    ] = ()  # a product's matrix or a line: (length, stride) for each axis
+    core: tuple[tuple[int, int], ...] = ()  # (length, stride) of each axis of a gufunc's operand
 
 
 @attrs.frozen
-class Instruction:
+class Row:
+    """One row of a table: a loop call or a copy, done on each block. See `_layout`."""
+
     opcode: int
     extent: int
-    operands: Sequence[Operand]  # the results last, except for a guard
+    operands: Sequence[Access]  # the results last, except for a guard
     loop: Loop | None = None
     skip: int = 0
     depth: int = 1
@@ -85,7 +91,7 @@ class Grid:
             return {(first, min(size, length - first)) for first in (0, max(last - size, 0), last)}
 
         across = ends(self.columns, self.block_columns)
-        if self.halvings:  # a leaf may start anywhere, and is no longer than a block
+        if self.halvings:  # leaves of the pairwise tree start anywhere, and fit in a block
             across = {
                 (0, self.block_columns),
                 (self.columns - self.block_columns, self.block_columns),
@@ -93,82 +99,62 @@ class Grid:
         return product(ends(self.rows, self.block_rows), across)
 
 
-def coalesce(lengths: Sequence[int], strides: Sequence[Shape]) -> tuple[list[int], list[list[int]]]:
-    """Merge neighbouring axes that every operand walks as one."""
-    merged, kept = list[int](), list[int]()
-    for axis, length in enumerate(lengths):
-        if length == 1:
-            continue
-        if kept and all(each[kept[-1]] == each[axis] * length for each in strides):
-            merged[-1] *= length
-            kept[-1] = axis
-        else:
-            merged.append(length)
-            kept.append(axis)
-    return merged, [[each[axis] for axis in kept] for each in strides]
-
-
 class Stage:
     """One sweep, encoded, with the range of bytes that it touches from each of its bindings."""
 
-    def __init__(
-        self,
-        grid: Grid,
-        instructions: Sequence[Instruction],
-        sharing: int = at.NOBODY,
-    ) -> None:
+    def __init__(self, grid: Grid, table_rows: Sequence[Row], sharing: int = at.NOBODY) -> None:
         self.sharing = sharing if grid.blocks > 1 else at.NOBODY
-        self.loops = [instruction.loop for instruction in instructions]
+        self.loops = [table_row.loop for table_row in table_rows]
         self.can_fail = any(
-            each.opcode == at.GUARD or (each.loop and each.loop.can_fail) for each in instructions
+            each.opcode == at.GUARD or (each.loop and each.loop.can_fail) for each in table_rows
         )
         self.reach: dict[int, tuple[int, int]] = {}
         self.written: set[int] = set()
-        for instruction in instructions:
-            self._note_reach(grid, instruction)
-        used = dict.fromkeys(operand.port for each in instructions for operand in each.operands)
-        streams = _streams(grid, used) if grid.prefetch else {}
-        ports = {port: index for index, port in enumerate({**streams, **used})}
+        for table_row in table_rows:
+            self._note_reach(grid, table_row)
+        used = dict.fromkeys(operand.port for each in table_rows for operand in each.operands)
+        prefetched = _prefetched(grid, used) if grid.prefetch else {}
+        ports = {port: index for index, port in enumerate({**prefetched, **used})}
         _require(len(ports) <= at.MAX_PORTS, "too many ports")
         axes = len(grid.outer)
         words = [grid.blocks, self.sharing, grid.halvings, grid.rows, grid.columns]
-        words += [grid.block_rows, grid.block_columns, axes, len(ports), len(streams)]
-        words += [len(instructions), _is_direct(grid, instructions), *grid.outer]
+        words += [grid.block_rows, grid.block_columns, axes, len(ports), len(prefetched)]
+        words += [len(table_rows), _is_direct(grid, table_rows), *grid.outer]
         for port in ports:
             words += [port.source, port.offset, port.row_stride, port.column_stride]
-            ahead = streams.get(port, 0)
-            words += [ahead, -(-ahead // (64 * len(instructions)))]
+            ahead = prefetched.get(port, 0)
+            words += [ahead, -(-ahead // (64 * len(table_rows)))]
             words += port.outer_strides or [0] * axes
-        for instruction in instructions:
-            words += _encode(instruction, ports)
+        for table_row in table_rows:
+            words += _encode(table_row, ports)
         self.words = np.array(words, np.int64)
 
-    def _note_reach(self, grid: Grid, instruction: Instruction) -> None:
-        operands = instruction.operands
-        if instruction.loop is not None:
-            sizes = [dtype.itemsize for dtype in instruction.loop.dtypes]
+    def _note_reach(self, grid: Grid, table_row: Row) -> None:
+        operands = table_row.operands
+        if table_row.loop is not None:
+            sizes = [dtype.itemsize for dtype in table_row.loop.dtypes]
             _require(sizes == [operand.port.itemsize for operand in operands], "wrong itemsize")
-            assumed = zip(instruction.loop.steps, operands, strict=False)
+            assumed = zip(table_row.loop.steps, operands, strict=False)
             _require(all(step in (None, x.step) for step, x in assumed), "wrong step")
         else:
             packed = operands[-1].step == operands[-1].port.itemsize
-            _require(packed and instruction.core[0] == operands[0].port.itemsize, "wrong step")
-        if instruction.opcode == at.SUM:
+            _require(packed and table_row.core[0] == operands[0].port.itemsize, "wrong step")
+        if table_row.opcode == at.SUM:
             total, size = operands[0], operands[0].port.itemsize
-            steps = size if instruction.depth_stride else total.step, size
+            steps = size if table_row.depth_stride else total.step, size
             _require((total.step, operands[1].step) == steps and total == operands[2], "wrong step")
-        if instruction.opcode != at.GUARD:
-            results = instruction.loop.results if instruction.loop else 1
+        if table_row.opcode != at.GUARD:
+            results = table_row.loop.results if table_row.loop else 1
             self.written.update(operand.port.source for operand in operands[-results:])
         for (row, rows), (column, columns) in grid.corners():
-            runs = rows if instruction.extent == at.EACH_ROW else 1
-            lengths = (columns - instruction.skip, rows * columns, rows, instruction.skip, 1)
+            runs = rows if table_row.extent == at.EACH_ROW else 1
+            lengths = (columns - table_row.skip, rows * columns, rows, table_row.skip, 1)
             for index, (port, step, row_step, core) in enumerate(operands):
-                if instruction.extent == at.STRIP and index != 1:
+                if table_row.extent == at.STRIP and index != 1:
                     core = ((rows, core[0][1]), core[1])
-                spans = [(lengths[instruction.extent], step), (runs, row_step), *core]
+                spans = [(lengths[table_row.extent], step), (runs, row_step), *core]
                 if index == 1:
-                    spans.append((instruction.depth, instruction.depth_stride))
+                    spans.append((table_row.depth, table_row.depth_stride))
                 start = port.offset if port.source != at.IMMEDIATE else 0
                 if port.source >= 0:
                     start += row * port.row_stride + column * port.column_stride
@@ -183,19 +169,19 @@ class Stage:
                     _require(low >= 0 and high <= size, "past the scratch memory")
 
 
-def _is_direct(grid: Grid, instructions: Sequence[Instruction]) -> bool:
+def _is_direct(grid: Grid, table_rows: Sequence[Row]) -> bool:
     return (grid.blocks, grid.outer, grid.halvings) == (1, (), 0) and all(
         (each.opcode, each.depth) == (at.CALL, 1)
         and each.extent in (at.FLAT, at.DOWN)
         and all(operand.port.source != at.IMMEDIATE for operand in each.operands)
-        for each in instructions
+        for each in table_rows
     )
 
 
-def _streams(grid: Grid, ports: Iterable[Port]) -> dict[Port, int]:
+def _prefetched(grid: Grid, ports: Iterable[Port]) -> dict[Port, int]:
     """The ports that go straight through memory, and how many bytes they move for a block.
 
-    Fetching their next block a little before each instruction lets memory work while we compute.
+    Fetching their next block a little before each table row lets memory work while we compute.
     """
     length = grid.block_rows * grid.block_columns
     return {
@@ -207,18 +193,18 @@ def _streams(grid: Grid, ports: Iterable[Port]) -> dict[Port, int]:
     }
 
 
-def _encode(instruction: Instruction, ports: dict[Port, int]) -> list[int]:
-    operands = instruction.operands
-    words = [0] * at.INSTRUCTION
+def _encode(table_row: Row, ports: dict[Port, int]) -> list[int]:
+    operands = table_row.operands
+    words = [0] * at.TABLE_ROW
     words[: at.OPERAND_PORTS] = (
-        instruction.opcode,
-        *(instruction.loop.pointers if instruction.loop else (0, 0, 0)),
-        instruction.extent,
-        instruction.skip,
-        instruction.depth,
-        instruction.depth_stride,
+        table_row.opcode,
+        *(table_row.loop.pointers if table_row.loop else (0, 0, 0)),
+        table_row.extent,
+        table_row.skip,
+        table_row.depth,
+        table_row.depth_stride,
         len(operands),
-        *instruction.core,
+        *table_row.core,
     )
     _require(len(operands) <= at.MAX_OPERANDS, "too many operands")
     for index, operand in enumerate(operands):
@@ -236,19 +222,17 @@ class Table:
         self, buffers: Sequence[Spec], inputs: int, steps: Sequence[tuple[Stage, Sequence[Binding]]]
     ) -> None:
         words = [0] * at.HEADER
-        extents = []
         for index, spec in enumerate(buffers):
             _require(spec.size > 0, "empty buffer")
             words += [spec.dtype.itemsize, ord(spec.dtype.kind), index >= inputs, spec.ndim]
             words += spec.shape + spec.strides
-            extents.append(span([*zip(spec.shape, spec.strides, strict=True)], spec.dtype.itemsize))
         words[at.BINDINGS_AT] = len(words)
-        firsts = []
+        spans, firsts = [spec.span for spec in buffers], []
         for stage, bindings in steps:
             firsts.append((len(words) - words[at.BINDINGS_AT]) // 2)
             for source, (low, high) in stage.reach.items():
                 buffer, offset = bindings[source]
-                least, most = extents[buffer]
+                least, most = spans[buffer]
                 _require(least <= offset + low and offset + high <= most, "past a buffer")
                 _require(buffer >= inputs or source not in stage.written, "writes to an input")
             for binding in bindings:

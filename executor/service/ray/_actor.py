@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
-from .. import cpu
-from . import _messages as m
-from ._errors import describe
-from ._limits import WorkerLimits
-from ._messages import Answer
-from ._worker import Worker
+from ... import cpu
+from .. import _messages as m
+from .._errors import describe
+from .._limits import WorkerLimits
+from .._messages import Answer
+from .._worker import Worker
 
 
 class Stored(NamedTuple):
@@ -42,7 +42,7 @@ class Actor:
                 payload = ray.get(payload.reference)
             except ray.exceptions.ObjectLostError as error:
                 text = f"the worker at {payload.source} is unavailable: {error}"  # type: ignore[union-attr]
-                self._session.handle(m.Free(free=request.free))  # as any answer implies
+                self._session.handle(m.Free(free=request.free))  # the client takes these as freed
                 return describe(ConnectionError(text)), None
         if isinstance(payload, np.ndarray):
             if isinstance(room := self._session.admit(request, payload.nbytes), m.Failed):

@@ -1,4 +1,4 @@
-"""The engine's unsafe part: compiled code that walks a table without the GIL.
+"""Compiled code that walks a table without the GIL.
 
 Everything here takes raw addresses. `_table` proves that a table stays inside buffers of given
 layouts, and `_bind` checks each array against those layouts before anything is touched.
@@ -23,13 +23,13 @@ _DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE, _FLAGS = (_HEAD + 8 * i for i in (0, 1, 
 _KIND, _ELSIZE = _HEAD + 8, _HEAD + 24
 _ALIGNED, _WRITEABLE = 0x100, 0x400
 
-_SPINS = 200_000  # about 100 us, which is twice what it takes to wake a member
+_SPINS = 200_000  # about 100 us, which is twice what it takes to wake a pool thread
 _IDLE_MICROSECONDS = 1_000_000
-_BITES = 32  # in how many a thread takes its share of a stage
+_CHUNKS = 32  # in each thread's share of a stage, so that an idle thread can take some over
 
 _SHORT_RUN = 12  # shorter runs are copied a column at a time
 _WIDE_SUM = 32  # columns, from which vectors beat keeping four sums in registers
-_LEVELS = 128  # of a narrow sum, which stay in cache while its columns take turns
+_LEVELS = 128  # summed per pass of a narrow sum: few enough to stay in cache for all its columns
 
 _WORD = ir.IntType(64)
 _INT = numba.int64
@@ -80,7 +80,7 @@ def _call_address(builder: Any, address: Any, *values: Any) -> Any:
 _peek = _operation(1, lambda b, address: b.load_atomic(_pointer(b, address), "seq_cst", 8))
 _add = _operation(2, lambda b, to, value: b.atomic_rmw("add", _pointer(b, to), value, "seq_cst"))
 _swap = _operation(2, lambda b, to, value: b.atomic_rmw("xchg", _pointer(b, to), value, "seq_cst"))
-_call0, _call1, _call3, _call4, _call5 = (_operation(n + 1, _call_address) for n in (0, 1, 3, 4, 5))
+_call0, _call1, _call2, _call3, _call4, _call5 = (_operation(n, _call_address) for n in range(1, 7))
 
 
 def _compiled(arity: int, compiler: Any = numba.njit, **options: Any) -> Callable[[Any], Any]:
@@ -129,17 +129,16 @@ def _copy_down(load: Any, store: Any, source: int, down: int, to: int, gap: int,
 
 
 @_compiled(5)
-def _copy(instruction: int, source: int, to: int, runs: int, n: int) -> int:
-    size, step = _word(instruction, at.CORE), _word(instruction, at.STEPS_AT)
-    down, gap = _word(instruction, at.ROW_STEPS), _word(instruction, at.ROW_STEPS + 1)
+def _copy(table_row: int, source: int, to: int, runs: int, n: int) -> int:
+    size, step = _word(table_row, at.CORE), _word(table_row, at.STEPS_AT)
+    down, gap = _word(table_row, at.ROW_STEPS), _word(table_row, at.ROW_STEPS + 1)
     if n < min(runs, _SHORT_RUN) and (size == 4 or size == 8):
         for index in range(n):
+            column = source + index * step
             if size == 4:
-                _copy_down(
-                    _load32, _store32, source + index * step, down, to + 4 * index, gap, runs
-                )
+                _copy_down(_load32, _store32, column, down, to + 4 * index, gap, runs)
             else:
-                _copy_down(_load, _store, source + index * step, down, to + 8 * index, gap, runs)
+                _copy_down(_load, _store, column, down, to + 8 * index, gap, runs)
         return 0
     for _ in range(runs):
         if step == size:
@@ -172,9 +171,9 @@ _floats, _doubles = _pointer_to(numba.float32), _pointer_to(numba.float64)
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
-def _sum_along(items: Any, instruction: int, total: int, source: int, runs: int, n: int) -> None:
+def _sum_along(items: Any, table_row: int, total: int, source: int, runs: int, n: int) -> None:
     """NumPy's pairwise sum of under 16 numbers: the first eight as a tree, the rest in turn."""
-    gap, down = _word(instruction, at.ROW_STEPS), _word(instruction, at.ROW_STEPS + 1)
+    gap, down = _word(table_row, at.ROW_STEPS), _word(table_row, at.ROW_STEPS + 1)
     for run in range(runs):
         x, first = items(source + run * down), 1
         partial = x[0]
@@ -188,7 +187,7 @@ def _sum_along(items: Any, instruction: int, total: int, source: int, runs: int,
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
 def _sum_narrow(items: Any, sums: Any, top: int, depth: int, stride: int, n: int) -> None:
-    """Add the levels in turn, four columns at a time. The last stands in for those past it."""
+    """Add the levels in turn, four columns at a time. A short group repeats its last column."""
     for first in range(0, depth, _LEVELS):
         for i in range(0, n, 4):
             j, k, m = min(i + 1, n - 1), min(i + 2, n - 1), min(i + 3, n - 1)
@@ -215,11 +214,11 @@ def _sum_wide(items: Any, sums: Any, top: int, depth: int, stride: int, n: int) 
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
-def _sum_down(items: Any, instruction: int, total: int, source: int, runs: int, n: int) -> None:
-    depth, stride = _word(instruction, at.DEPTH), _word(instruction, at.DEPTH_STRIDE)
+def _sum_down(items: Any, table_row: int, total: int, source: int, runs: int, n: int) -> None:
+    depth, stride = _word(table_row, at.DEPTH), _word(table_row, at.DEPTH_STRIDE)
     for run in range(runs):
-        sums = items(total + run * _word(instruction, at.ROW_STEPS))
-        top = source + run * _word(instruction, at.ROW_STEPS + 1)
+        sums = items(total + run * _word(table_row, at.ROW_STEPS))
+        top = source + run * _word(table_row, at.ROW_STEPS + 1)
         if n >= _WIDE_SUM:
             _sum_wide(items, sums, top, depth, stride, n)
         else:
@@ -227,38 +226,38 @@ def _sum_down(items: Any, instruction: int, total: int, source: int, runs: int, 
 
 
 @_compiled(5)
-def _sum(instruction: int, total: int, source: int, runs: int, n: int) -> int:
-    single = _word(instruction, at.STEPS_AT + 1) == 4
-    if _word(instruction, at.DEPTH_STRIDE):
+def _sum(table_row: int, total: int, source: int, runs: int, n: int) -> int:
+    single = _word(table_row, at.STEPS_AT + 1) == 4
+    if _word(table_row, at.DEPTH_STRIDE):
         if single:
-            _sum_down(_floats, instruction, total, source, runs, n)
+            _sum_down(_floats, table_row, total, source, runs, n)
         else:
-            _sum_down(_doubles, instruction, total, source, runs, n)
+            _sum_down(_doubles, table_row, total, source, runs, n)
     elif single:
-        _sum_along(_floats, instruction, total, source, runs, n)
+        _sum_along(_floats, table_row, total, source, runs, n)
     else:
-        _sum_along(_doubles, instruction, total, source, runs, n)
+        _sum_along(_doubles, table_row, total, source, runs, n)
     return 0
 
 
 @_compiled(4, forceinline=True)
-def _execute(instruction: int, workspace: int, rows: int, columns: int) -> int:
-    """Run one instruction on the current block. Returns 0 unless the table must be given up."""
-    extent, runs = _word(instruction, at.EXTENT), 1
+def _execute(table_row: int, workspace: int, rows: int, columns: int) -> int:
+    """Run one table row on the current block. Returns 0 unless the table must be given up."""
+    extent, runs = _word(table_row, at.EXTENT), 1
     if extent == at.FLAT:
         n = rows * columns
     elif extent == at.EACH_ROW:
-        runs, n = rows, columns - _word(instruction, at.SKIP)
+        runs, n = rows, columns - _word(table_row, at.SKIP)
     else:
-        n = rows if extent == at.DOWN else _word(instruction, at.SKIP)
-    operands, opcode = _word(instruction, at.OPERANDS), _word(instruction, at.OPCODE)
+        n = rows if extent == at.DOWN else _word(table_row, at.SKIP)
+    operands, opcode = _word(table_row, at.OPERANDS), _word(table_row, at.OPCODE)
     for index in range(operands):
-        port = _word(instruction, at.OPERAND_PORTS + index)
+        port = _word(table_row, at.OPERAND_PORTS + index)
         _store(workspace + 8 * index, _word(workspace + at.PORTS_AT, port))
     if opcode == at.COPY:
-        return _copy(instruction, _word(workspace, 0), _word(workspace, 1), runs, n)  # type: ignore[no-any-return]
+        return _copy(table_row, _word(workspace, 0), _word(workspace, 1), runs, n)  # type: ignore[no-any-return]
     if opcode == at.SUM:
-        return _sum(instruction, _word(workspace, 0), _word(workspace, 1), runs, n)  # type: ignore[no-any-return]
+        return _sum(table_row, _word(workspace, 0), _word(workspace, 1), runs, n)  # type: ignore[no-any-return]
     if opcode == at.GUARD:
         flags, seen = _word(workspace, 0), 0
         for index in range(n):
@@ -267,19 +266,19 @@ def _execute(instruction: int, workspace: int, rows: int, columns: int) -> int:
     lengths = workspace + 8 * at.MAX_OPERANDS
     _store(lengths, n)
     for index in range(3):
-        _store(lengths + 8 + 8 * index, _word(instruction, at.CORE + index))
+        _store(lengths + 8 + 8 * index, _word(table_row, at.CORE + index))
     if extent == at.STRIP:
         _store(lengths + 8, rows)
-    loop, context = _word(instruction, at.LOOP), _word(instruction, at.CONTEXT)
-    auxiliary, steps = _word(instruction, at.AUXILIARY), instruction + 8 * at.STEPS_AT
+    loop, context = _word(table_row, at.LOOP), _word(table_row, at.CONTEXT)
+    auxiliary, steps = _word(table_row, at.AUXILIARY), table_row + 8 * at.STEPS_AT
     # Some loops advance the pointers that they are given, so each call gets a fresh copy.
     arguments = lengths + 32
     for run in range(runs):
-        for level in range(_word(instruction, at.DEPTH)):
+        for level in range(_word(table_row, at.DEPTH)):
             for index in range(operands):
-                address = _word(workspace, index) + run * _word(instruction, at.ROW_STEPS + index)
+                address = _word(workspace, index) + run * _word(table_row, at.ROW_STEPS + index)
                 _store(arguments + 8 * index, address)
-            _store(arguments + 8, _word(arguments, 1) + level * _word(instruction, at.DEPTH_STRIDE))
+            _store(arguments + 8, _word(arguments, 1) + level * _word(table_row, at.DEPTH_STRIDE))
             if _call5(loop, context, arguments, lengths, steps, auxiliary):
                 return 1
     return 0
@@ -291,7 +290,7 @@ def run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int)
     block_rows, block_columns = _word(stage, at.BLOCK_ROWS), _word(stage, at.BLOCK_COLUMNS)
     halvings, axes = _word(stage, at.HALVINGS), _word(stage, at.OUTER_AXES)
     ports, port_bytes = stage + 8 * (at.STAGE + axes), 8 * (at.PORT + axes)
-    instructions = ports + port_bytes * _word(stage, at.PORTS)
+    table_rows = ports + port_bytes * _word(stage, at.PORTS)
     for block in range(first, stop):
         outer = row = column = 0
         if halvings:
@@ -326,155 +325,140 @@ def run_blocks(stage: int, bindings: int, workspace: int, first: int, stop: int)
             for index in range(_word(stage, at.PORTS)):
                 cell, port = workspace + at.PORTS_AT + 8 * index, ports + index * port_bytes
                 _store(cell, _load(cell) + position * _word(port, at.PORT + axis))
-        for index in range(_word(stage, at.INSTRUCTIONS)):
-            for stream in range(_word(stage, at.STREAMS)):
-                port = ports + stream * port_bytes
+        for index in range(_word(stage, at.TABLE_ROWS)):
+            for fetched in range(_word(stage, at.PREFETCHED)):
+                port = ports + fetched * port_bytes
                 lines, ahead = _word(port, at.PREFETCH_LINES), _word(port, at.PREFETCH_AHEAD)
-                ahead += _word(workspace + at.PORTS_AT, stream) + index * lines * 64
+                ahead += _word(workspace + at.PORTS_AT, fetched) + index * lines * 64
                 for line in range(lines):
                     _prefetch(ahead + 64 * line)
-            if _execute(instructions + 8 * at.INSTRUCTION * index, workspace, rows, columns):
+            if _execute(table_rows + 8 * at.TABLE_ROW * index, workspace, rows, columns):
                 return 1
     return 0
 
 
 @_compiled(3, forceinline=True)
 def _run_direct(stage: int, bindings: int, workspace: int) -> int:
-    """`run_blocks`, for one block whose instructions are each one call of a loop."""
+    """`run_blocks`, for one block whose table rows are each one call of a loop."""
     rows, columns = _word(stage, at.ROWS), _word(stage, at.COLUMNS)
     ports, lengths = stage + 8 * at.STAGE, workspace + 8 * at.MAX_OPERANDS
-    instruction = ports + 8 * at.PORT * _word(stage, at.PORTS)
-    for _ in range(_word(stage, at.INSTRUCTIONS)):
-        for index in range(_word(instruction, at.OPERANDS)):
-            port = ports + 8 * at.PORT * _word(instruction, at.OPERAND_PORTS + index)
+    table_row = ports + 8 * at.PORT * _word(stage, at.PORTS)
+    for _ in range(_word(stage, at.TABLE_ROWS)):
+        for index in range(_word(table_row, at.OPERANDS)):
+            port = ports + 8 * at.PORT * _word(table_row, at.OPERAND_PORTS + index)
             source = _word(port, at.SOURCE)
             base = workspace + at.SCRATCH_AT if source < 0 else _word(bindings, source)
             _store(workspace + 8 * index, base + _word(port, at.OFFSET))
-        _store(lengths, rows * columns if _word(instruction, at.EXTENT) == at.FLAT else rows)
+        _store(lengths, rows * columns if _word(table_row, at.EXTENT) == at.FLAT else rows)
         for index in range(3):
-            _store(lengths + 8 + 8 * index, _word(instruction, at.CORE + index))
-        loop, context = _word(instruction, at.LOOP), _word(instruction, at.CONTEXT)
-        auxiliary, steps = _word(instruction, at.AUXILIARY), instruction + 8 * at.STEPS_AT
+            _store(lengths + 8 + 8 * index, _word(table_row, at.CORE + index))
+        loop, context = _word(table_row, at.LOOP), _word(table_row, at.CONTEXT)
+        auxiliary, steps = _word(table_row, at.AUXILIARY), table_row + 8 * at.STEPS_AT
         if _call5(loop, context, workspace, lengths, steps, auxiliary):
             return 1
-        instruction += 8 * at.INSTRUCTION
-    return 0
-
-
-@_compiled(1)
-def _take_bites(seat: int) -> int:
-    """Run this seat's share of the blocks, which its caches may still hold; then help others."""
-    board, workspace = _word(seat, at.OWN_BOARD), _word(seat, at.WORKSPACE)
-    stage, bindings = _word(board, at.SHARED_STAGE), _word(board, at.SHARED_BINDINGS)
-    blocks, seated = _word(stage, at.BLOCKS), _word(board, at.SEATED)
-    seats, bite = board + 8 * at.BOARD, blocks // (_BITES * seated) + 1
-    for turn in range(seated):
-        owner = ((seat - seats) // (8 * at.SEAT) + turn) % seated
-        start, stop = blocks * owner // seated, blocks * (owner + 1) // seated
-        while True:
-            first = start + _add(seats + 8 * (at.SEAT * owner + at.NEXT_BLOCK), bite)
-            if first >= stop:
-                break
-            if _call5(
-                _word(board, at.RUN_BLOCKS),
-                stage,
-                bindings,
-                workspace,
-                first,
-                min(first + bite, stop),
-            ):
-                _swap(board + 8 * at.FAILED, 1)
+        table_row += 8 * at.TABLE_ROW
     return 0
 
 
 @_compiled(1, numba.cfunc)
-def visit(seat: int) -> int:
-    return _take_bites(seat)  # type: ignore[no-any-return]
+def run_chunks(slot: int) -> int:
+    """Run this slot's share of the blocks, which its caches may still hold; then help others."""
+    state, workspace = _word(slot, at.SLOT_STATE), _word(slot, at.WORKSPACE)
+    stage, bindings = _word(state, at.SHARED_STAGE), _word(state, at.SHARED_BINDINGS)
+    blocks, threads = _word(stage, at.BLOCKS), _word(state, at.THREADS)
+    slots, chunk = state + 8 * at.STATE, blocks // (_CHUNKS * threads) + 1
+    for turn in range(threads):
+        owner = ((slot - slots) // (8 * at.SLOT) + turn) % threads
+        start, stop = blocks * owner // threads, blocks * (owner + 1) // threads
+        while True:
+            first = start + _add(slots + 8 * (at.SLOT * owner + at.NEXT_BLOCK), chunk)
+            if first >= stop:
+                break
+            end = min(first + chunk, stop)
+            if _call5(_word(state, at.RUN_BLOCKS), stage, bindings, workspace, first, end):
+                _swap(state + 8 * at.FAILED, 1)
+    return 0
 
 
-@_compiled(2)
-def _rouse(board: int, members: int) -> int:
-    for member in range(1, members + 1):
-        seat = board + 8 * (at.BOARD + at.SEAT * member)
-        if _swap(seat + 8 * at.ASLEEP, 0):
-            _call1(_word(board, at.RELEASE), _word(seat, at.ALARM))
+@_compiled(2, numba.cfunc)
+def wake(state: int, helpers: int) -> int:
+    for helper in range(1, helpers + 1):
+        slot = state + 8 * (at.STATE + at.SLOT * helper)
+        if _swap(slot + 8 * at.ASLEEP, 0):
+            _call1(_word(state, at.RELEASE), _word(slot, at.WAKE_LOCK))
     return 0
 
 
 @_compiled(2)
-def _lead_crew(board: int, members: int) -> int:
-    """Work with whichever members turn up in time. Nobody waits for one that is late."""
-    if _word(board, at.WHICH_CORE):
-        _store(board + 8 * at.LEADER_CORE, _call0(_word(board, at.WHICH_CORE)))
-    _add(board + 8 * at.ROUND, 1)
-    _rouse(board, members)
-    _take_bites(board + 8 * at.BOARD)
-    _add(board + 8 * at.ROUND, 1)
+def _run_with_pool(state: int, helpers: int) -> int:
+    """Run the shared stage with the pool threads that join before its chunks run out."""
+    if _word(state, at.WHICH_CORE):
+        _store(state + 8 * at.CALLER_CORE, _call0(_word(state, at.WHICH_CORE)))
+    _add(state + 8 * at.ROUND, 1)
+    _call2(_word(state, at.WAKE), state, helpers)
+    _call1(_word(state, at.RUN_CHUNKS), state + 8 * at.STATE)
+    _add(state + 8 * at.ROUND, 1)
     spins = 0
-    while _peek(board + 8 * at.INSIDE):
+    while _peek(state + 8 * at.ACTIVE):
         spins += 1
-        if spins > _SPINS:  # that member has lost its core, and needs ours
-            _call3(_word(board, at.ACQUIRE), _word(board, at.NAP), 20, 0)
+        if spins > _SPINS:  # a pool thread was preempted in its chunk: sleep, to free a core
+            _call3(_word(state, at.ACQUIRE), _word(state, at.SLEEP_LOCK), 20, 0)
     return 0
 
 
 @_compiled(5)
-def _share(board: int, members: int, stage: int, bindings: int, workspace: int) -> int:
-    seats = board + 8 * at.BOARD
-    _store(seats + 8 * at.WORKSPACE, workspace)
-    _store(board + 8 * at.SHARED_STAGE, stage)
-    _store(board + 8 * at.SHARED_BINDINGS, bindings)
-    _store(board + 8 * at.SEATED, members + 1)
-    for member in range(members + 1):
-        _store(seats + 8 * (at.SEAT * member + at.NEXT_BLOCK), 0)
-    _store(board + 8 * at.FAILED, 0)
+def _share(state: int, helpers: int, stage: int, bindings: int, workspace: int) -> int:
+    slots = state + 8 * at.STATE
+    _store(slots + 8 * at.WORKSPACE, workspace)
+    _store(state + 8 * at.SHARED_STAGE, stage)
+    _store(state + 8 * at.SHARED_BINDINGS, bindings)
+    _store(state + 8 * at.THREADS, helpers + 1)
+    for helper in range(helpers + 1):
+        _store(slots + 8 * (at.SLOT * helper + at.NEXT_BLOCK), 0)
+    _store(state + 8 * at.FAILED, 0)
     threads = 0
-    if _word(stage, at.SHARING) == at.BLAS_THREADS and _word(board, at.BLAS_RUN):
-        threads = min(_call0(_word(board, at.BLAS_COUNT)), members + 1)
+    if _word(stage, at.SHARING) == at.BLAS_THREADS and _word(state, at.BLAS_RUN):
+        threads = min(_call0(_word(state, at.BLAS_COUNT)), helpers + 1)
     if threads > 1:
-        _call4(_word(board, at.BLAS_RUN), threads, _word(board, at.VISIT), seats, 8 * at.SEAT)
+        _call4(_word(state, at.BLAS_RUN), threads, _word(state, at.RUN_CHUNKS), slots, 8 * at.SLOT)
     else:
-        _lead_crew(board, members)
-    failed: int = _peek(board + 8 * at.FAILED)
-    _swap(board + 8 * at.TAKEN, 0)
+        _run_with_pool(state, helpers)
+    failed: int = _peek(state + 8 * at.FAILED)
+    _swap(state + 8 * at.BUSY, 0)
     return failed
 
 
 @_compiled(2, numba.cfunc)
-def rouse(board: int, members: int) -> int:
-    return _rouse(board, members)  # type: ignore[no-any-return]
-
-
-@_compiled(2, numba.cfunc)
-def serve(board: int, member: int) -> int:
-    """Be a crew member until dismissed or long idle, or until found on the leader's core (1)."""
-    seat, served = board + 8 * (at.BOARD + at.SEAT * member), 0
-    acquire, alarm = _word(board, at.ACQUIRE), _word(seat, at.ALARM)
+def serve(state: int, helper: int) -> int:
+    """A pool thread's loop. Returns 0 if stopped or long idle, and 1 if on the caller's core."""
+    slot, seen = state + 8 * (at.STATE + at.SLOT * helper), 0
+    acquire, wake_lock = _word(state, at.ACQUIRE), _word(slot, at.WAKE_LOCK)
     while True:
         for _ in range(_SPINS):
-            if _peek(board + 8 * at.ROUND) > served:
+            if _peek(state + 8 * at.ROUND) > seen:
                 break
         else:
-            _swap(seat + 8 * at.ASLEEP, 1)
-            # Looking again, after saying so, closes the gap in which a call would go unheard.
-            wanted = _peek(board + 8 * at.ROUND) > served or _peek(board + 8 * at.DISMISSED)
-            if not _call3(acquire, alarm, 0 if wanted else _IDLE_MICROSECONDS, 0):
-                if not _swap(seat + 8 * at.ASLEEP, 0):
-                    _call3(acquire, alarm, -1, 0)  # someone is about to ring
+            _swap(slot + 8 * at.ASLEEP, 1)
+            # A round that opened just before ASLEEP was set woke nobody, so look again.
+            wanted = _peek(state + 8 * at.ROUND) > seen or _peek(state + 8 * at.STOPPED)
+            if not _call3(acquire, wake_lock, 0 if wanted else _IDLE_MICROSECONDS, 0):
+                if not _swap(slot + 8 * at.ASLEEP, 0):
+                    _call3(acquire, wake_lock, -1, 0)  # a caller cleared ASLEEP: take its release
                 elif not wanted:
                     return 0
-        if _peek(board + 8 * at.DISMISSED):
+        if _peek(state + 8 * at.STOPPED):
             return 0
-        which_core = _word(board, at.WHICH_CORE)
-        if served and which_core and _call0(which_core) == _word(board, at.LEADER_CORE):
+        which_core = _word(state, at.WHICH_CORE)
+        if seen and which_core and _call0(which_core) == _word(state, at.CALLER_CORE):
             return 1
-        # Entering before looking means that a leader who saw nobody inside has closed the round.
-        _add(board + 8 * at.INSIDE, 1)
-        served = _peek(board + 8 * at.ROUND)
-        if served & 1 and member < _word(board, at.SEATED):
-            _take_bites(seat)
-        _add(board + 8 * at.INSIDE, -1)
-        served += served & 1
+        # Count this thread before reading ROUND, or the caller could close the round, see no
+        # active thread, and free the buffers while this one starts on them.
+        _add(state + 8 * at.ACTIVE, 1)
+        seen = _peek(state + 8 * at.ROUND)
+        if seen & 1 and helper < _word(state, at.THREADS):
+            _call1(_word(state, at.RUN_CHUNKS), slot)
+        _add(state + 8 * at.ACTIVE, -1)
+        seen += seen & 1
 
 
 @_compiled(4)
@@ -506,7 +490,7 @@ def _bind(table: int, arrays: int, ndarray: int, addresses: int) -> int:
 
 
 @_compiled(5, forceinline=True)
-def _run_steps(table: int, addresses: int, workspace: int, board: int, members: int) -> int:
+def _run_steps(table: int, addresses: int, workspace: int, state: int, helpers: int) -> int:
     buffers, pairs = _word(table, at.BUFFERS), table + 8 * _word(table, at.BINDINGS_AT)
     for index in range(_word(table, at.BINDINGS)):
         base = _word(addresses, _word(pairs, 2 * index))
@@ -517,27 +501,27 @@ def _run_steps(table: int, addresses: int, workspace: int, board: int, members: 
         bindings = addresses + 8 * (buffers + _word(schedule, 2 * step + 1))
         if _word(stage, at.DIRECT):
             failed = _run_direct(stage, bindings, workspace)
-        elif members and _word(stage, at.SHARING) and not _swap(board + 8 * at.TAKEN, 1):
-            failed = _share(board, members, stage, bindings, workspace)
+        elif helpers and _word(stage, at.SHARING) and not _swap(state + 8 * at.BUSY, 1):
+            failed = _share(state, helpers, stage, bindings, workspace)
         else:
             blocks = _word(stage, at.BLOCKS)
-            failed = _call5(_word(board, at.RUN_BLOCKS), stage, bindings, workspace, 0, blocks)
+            failed = _call5(_word(state, at.RUN_BLOCKS), stage, bindings, workspace, 0, blocks)
         if failed:
-            return at.GAVE_UP
-    return at.DONE
+            return 1
+    return 0
 
 
 @_compiled(5, numba.cfunc)
-def run(table: int, arrays: int, workspace: int, board: int, members: int) -> int:
-    """Run a table on the tuple at `arrays`, which the caller keeps alive, with some of the crew."""
+def run(table: int, arrays: int, workspace: int, state: int, helpers: int) -> int:
+    """Run a table on the tuple at `arrays`, with `helpers` pool threads. Returns 0 on success."""
     addresses = _malloc(8 * (_word(table, at.BUFFERS) + _word(table, at.BINDINGS)))
     if not addresses:
-        return at.GAVE_UP
-    outcome = at.MISMATCH
-    if not _bind(table, arrays, _word(board, at.NDARRAY), addresses):
-        outcome = _run_steps(table, addresses, workspace, board, members)
+        return 1
+    failed: int = _bind(table, arrays, _word(state, at.NDARRAY), addresses)
+    if not failed:
+        failed = _run_steps(table, addresses, workspace, state, helpers)
     _free(addresses)
-    return outcome
+    return failed
 
 
-EXPORTS = run, run_blocks, rouse, serve, visit
+EXPORTS = run, run_blocks, wake, serve, run_chunks

@@ -15,7 +15,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import platformdirs
 
-from .._base import own, write_atomically
+from ..._base import own, write_atomically
 from . import _llvm
 
 SYMBOL_PREFIX = "eagerly_"
@@ -41,23 +41,24 @@ def _cache_file() -> Path:
     return Path(root, "eagerly", f"engine-{key}.bin")
 
 
-def _sealed(code: bytes) -> bytes:
+def _with_digest(code: bytes) -> bytes:
     return hashlib.sha256(code).digest() + code
 
 
-def _unsealed(content: bytes) -> bytes | None:
-    return content[_DIGEST_BYTES:] if _sealed(content[_DIGEST_BYTES:]) == content else None
+def _verified(content: bytes) -> bytes | None:
+    code = content[_DIGEST_BYTES:]
+    return code if _with_digest(code) == content else None
 
 
 def _cached(path: Path) -> bytes | None:
     try:
-        return _unsealed(path.read_bytes())
+        return _verified(path.read_bytes())
     except OSError:
         return None
 
 
 def _compile_elsewhere(path: Path) -> bytes | None:
-    """If this process ends first, the other still fills the cache. Ctrl-C does not reach it."""
+    """Compile in a child process, which fills the cache even if this one exits or gets Ctrl-C."""
     if getattr(sys, "frozen", False) or not sys.executable:
         return None
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
@@ -71,7 +72,7 @@ def _compile_elsewhere(path: Path) -> bytes | None:
         )
     except OSError:
         return None
-    return _cached(path) or _unsealed(done.stdout)
+    return _cached(path) or _verified(done.stdout)
 
 
 def _run_time_functions(module: llvm.ModuleRef) -> list[str]:
@@ -93,7 +94,7 @@ def _compile_here(path: Path) -> bytes:
         code: bytes = _llvm.target_machine().emit_object(module)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, _sealed(code))
+        write_atomically(path, _with_digest(code))
     return code
 
 
@@ -104,7 +105,7 @@ def _main(path: Path) -> None:
 
             path.parent.mkdir(parents=True, exist_ok=True)
             fcntl.flock(stack.enter_context(path.with_name("lock").open("wb")), fcntl.LOCK_EX)
-        sys.stdout.buffer.write(_sealed(_cached(path) or _compile_here(path)))
+        sys.stdout.buffer.write(_with_digest(_cached(path) or _compile_here(path)))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import ray
 
-from .._base import RLock
+from ..._base import RLock
 
 _lock = RLock()  # guards the three below
 _users = 0
@@ -66,7 +66,7 @@ def _current_address() -> str:
 
 def _start_private(stack: ExitStack) -> None:
     """Start a Ray for this user and machine alone. Ray itself asks for a token by default."""
-    # Ray opens its folder, with logs and spilled values, to every user, so ours goes around it.
+    # Ray lets every user read its folder of logs and spilled values, so put it in a private one.
     # The usual place on macOS makes the paths of its sockets too long.
     parent = os.environ.get("RAY_TMPDIR", "/tmp" if sys.platform == "darwin" else None)
     folder = stack.enter_context(
@@ -74,6 +74,7 @@ def _start_private(stack: ExitStack) -> None:
     )
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     stack.callback(ray.shutdown, wait_for_processes=True)
+    # These are private names, so pyproject.toml admits only versions of Ray that have them.
     # `init` has no option for either. Without the first, it swaps a loopback address for one that
     # other machines reach. The second is a process that runs even with no dashboard and no usage
     # reports, only to ask cloud providers' metadata addresses where it is.

@@ -8,7 +8,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from .._base import RLock, own
+from ..._base import RLock, own
 
 _lock = RLock()  # guards the compiler and `addresses`
 
@@ -42,10 +42,8 @@ def compile_function(source: str) -> int:
     if name not in addresses:
         with own.lock, _lock:
             if name not in addresses:
-                module, compiler = (
-                    llvm.parse_assembly(source.replace("@main", f"@{name}")),
-                    _compiler(),
-                )
+                compiler = _compiler()
+                module = llvm.parse_assembly(source.replace("@main", f"@{name}"))
                 module.verify()
                 compiler.add_module(module)
                 addresses[name] = compiler.get_function_address(name)
