@@ -161,6 +161,23 @@ def test_a_forbidden_import_is_noticed(path, source, fault):
     assert fault_in(Path(path), each).startswith(fault)
 
 
+def test_only_the_engines_unsafe_package_handles_addresses():
+    packages = {
+        package_of(path)
+        for path in SOURCES
+        for each in imports_of(path)
+        if path.is_relative_to("executor/cpu") and each.source.startswith(("ctypes", "llvmlite"))
+    }
+    assert packages == {"eagerly.cpu._unsafe"}
+
+
+def test_importing_eagerly_loads_no_slow_or_optional_library(script):
+    done = script("\nprint(*sys.modules)")
+    loaded = set(done.stdout.split())
+    assert "eagerly" in loaded, done.stderr
+    assert not loaded & {"cupy", "llvmlite", "msgspec", "numba", "ray"}
+
+
 def test_no_folder_is_crowded():
     assert max(Counter(path.parent for path in SOURCES).values()) <= MAX_FILES
 

@@ -83,7 +83,9 @@ def laid_out(stream: Stream, buffer: Buffer, spec: Spec) -> Buffer:
     return copied(stream, buffer, spec)
 
 
-def copied(stream: Stream, buffer: Buffer, spec: Spec) -> Buffer:
+def copied(stream: Stream, buffer: Buffer, spec: Spec | None = None) -> Buffer:
+    """A copy that is laid out as `spec`, or else in C order."""
+    spec = spec or spec_of(buffer.shape, buffer.spec.dtype)
     result = stream.allocate(spec)
     _relay(buffer.spec, spec).run(stream, [buffer, result], None)
     return result
@@ -99,7 +101,7 @@ def _relay(source: Spec, target: Spec) -> Table:
 def to_cupy(stream: Stream, buffer: Buffer) -> Any:
     """CuPy's view of a buffer, which keeps its block alive."""
     if buffer.block is None:
-        buffer = copied(stream, buffer, spec_of(buffer.shape, buffer.spec.dtype))
+        buffer = copied(stream, buffer)
     return cupy_view(buffer, buffer.block, stream.gpu.index)
 
 

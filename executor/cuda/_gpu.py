@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy
 
-from .._ir import DLPACK_CUDA, Array, Device, Program, Spec, find_device, spec_of
+from .._ir import DLPACK_CUDA, Array, Device, Program, Spec, find_device
 from . import _copies, _running
 from ._streams import Buffer, GpuStreams, Stream, passes_soon, wait
 
@@ -48,7 +48,7 @@ class Gpu(Device):
         def export(stream: Stream) -> Any:
             stream.borrow(shared := buffer)
             if copy or buffer.block is None:
-                shared = _copies.copied(stream, buffer, spec_of(buffer.shape, buffer.spec.dtype))
+                shared = _copies.copied(stream, buffer)
             loan = _Loan()
             weakref.finalize(loan, self._streams.returned.append, shared.block).atexit = False
             # CuPy makes the consumer's stream wait for the current one.
@@ -68,7 +68,7 @@ class Gpu(Device):
             if not copy:
                 return buffer
             stream.hold(buffer)
-            return _copies.copied(stream, buffer, spec_of(buffer.shape, buffer.spec.dtype))
+            return _copies.copied(stream, buffer)
 
         stream = self._streams.pair()[1]
         # Outside `run`: the producer makes our stream wait for the current one, the caller's.

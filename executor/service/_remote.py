@@ -178,8 +178,10 @@ class RemoteDevice(Device):
             if self.link.failure is not None:
                 raise unavailable(self.link)
             return m.Inline(_name_of(array.dtype), array.shape, array.tobytes())
-        request = m.Put(_name_of(array.dtype), array.shape)
-        return self.make(request, [array.dtype], m.payload_of(array))[0]
+        return self._put(array, m.payload_of(array))
+
+    def _put(self, like: Array | Remote, payload: Any) -> Remote:
+        return self.make(m.Put(_name_of(like.dtype), like.shape), [like.dtype], payload)[0]
 
     def copy_out(self, buffer: Buffer, /) -> Array:
         self._session.check_usable()
@@ -194,8 +196,7 @@ class RemoteDevice(Device):
             source._session.check_usable()
             reference = source.link.export(m.Get(buffer.key), self.link)
             if reference is not None:
-                request = m.Put(_name_of(buffer.dtype), buffer.shape)
-                return self.make(request, [buffer.dtype], reference)[0]
+                return self._put(buffer, reference)
         return self.copy_in(value.to_host(keep=False))
 
     def run(self, program: Program, inputs: Sequence[Any], /) -> list[Any]:
@@ -222,8 +223,7 @@ class RemoteDevice(Device):
         for at, each in enumerate(buffers):
             if isinstance(each, m.Inline) and (room := room - _size_in_message(each)) < 0:
                 array = m.array_of(each.data, each.dtype, each.shape)
-                request = m.Put(each.dtype, each.shape)
-                (fitted[at],) = self.make(request, [array.dtype], m.payload_of(array))
+                fitted[at] = self._put(array, m.payload_of(array))
         return fitted
 
     def ask(self, request: m.AnyRequest) -> Any:

@@ -59,8 +59,9 @@ def calls_of(op, codes):
 
 
 def test_every_elementwise_op_has_a_kernel_for_real_floats():
-    missing = [call for op in OPS for call in calls_of(op, "fd") if not covers(call)]
-    assert missing == []
+    calls = [call for op in OPS for call in calls_of(op, "fd")]
+    assert len(calls) > 100
+    assert [call for call in calls if not covers(call)] == []
 
 
 def test_a_ufunc_is_not_taken_for_numpys_by_its_name():
