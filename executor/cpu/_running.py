@@ -67,8 +67,8 @@ def run_call(
 ) -> tuple[Any, int]:
     """`run`, for one call. Alone, it needs the engine only to fuse its steps or to split it."""
     many_steps = call.body is not None or call.op.scalar_fn is not None
-    is_long = call.batchable and call.cost > _ALONE_NS
-    if (many_steps or is_long) and (engine := _loader.engine_if_ready()):
+    is_worth_a_plan = many_steps or (call.batchable and call.cost > _ALONE_NS)
+    if is_worth_a_plan and (engine := _loader.engine_if_ready()):
         return engine.run_call(call, inputs, threads, donated)
     if donated and donated.writable and (body := call.body):
         return body.pack(
@@ -89,5 +89,3 @@ def engine_when_hot(call: Call) -> Callable[..., Any]:
         return call.run(*operands)
 
     return run_plainly
-
-

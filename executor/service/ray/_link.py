@@ -21,8 +21,8 @@ from .. import _messages as m
 from .._errors import rebuild
 from .._limits import WorkerLimits
 from .._messages import Answer
-from ._actor import Actor, Stored
 from .._remote import Link, unavailable
+from ._actor import Actor, Stored
 
 
 class RayLink(Link):

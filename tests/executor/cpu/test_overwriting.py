@@ -48,6 +48,20 @@ def test_what_can_still_be_seen_is_left_alone(gate, keep, steps):
     assert np.array_equal(kept, keep(eg.asarray(VALUES)))
 
 
+@pytest.mark.parametrize("make", [eg.asarray, lambda values: eg.asarray(values) * 2 / 2])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_dropped_view_of_what_can_still_be_seen_is_left_alone(gate, make, steps):
+    whole = make(VALUES)
+    x = eg.stop_gradient(whole[: SIDE // 2])
+    eg.sync()
+    shut = gate()
+    for _ in range(steps):
+        x = x + 1
+    shut.open()
+    assert np.array_equal(x.numpy(), VALUES[: SIDE // 2] + steps)
+    assert np.array_equal(whole.numpy(), VALUES)
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -60,6 +74,8 @@ def test_what_can_still_be_seen_is_left_alone(gate, keep, steps):
         lambda xp, x: (x.T, xp.sort(x[0]), x + 1),
         lambda xp, x: (x + 1, xp.sort(x), x * 2),
         lambda xp, x: (x * 1e30, xp.astype(x * 1e30, xp.int32) * 0),
+        lambda xp, x: (y := x + 1, y * 2),
+        lambda xp, x: xp.sort(x + 1) * 2,
     ],
 )
 @pytest.mark.parametrize("traced", [False, True])
@@ -76,6 +92,21 @@ def test_an_input_that_is_dropped_is_still_read_as_it_was(gate, function, traced
         expected = function(np, VALUES)
     for got, want in zip(results, expected if type(expected) is tuple else [expected], strict=True):
         assert np.array_equal(got.numpy(), want)
+
+
+def test_a_variable_is_not_overwritten_before_an_op_that_fails(gate):
+    v, rows = eg.Variable(VALUES), eg.asarray(np.full(SIDE, SIDE))
+
+    @eg.function
+    def step(rows):
+        v.assign((v * 2 + 1)[rows])
+
+    shut = gate()
+    step(rows)
+    shut.open()
+    with pytest.raises(IndexError):
+        eg.sync()
+    assert np.array_equal(v.numpy(), VALUES)
 
 
 def test_a_batch_that_falls_back_to_numpy_has_not_overwritten_its_input(gate):

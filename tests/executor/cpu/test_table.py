@@ -67,7 +67,7 @@ ONE, MATRIX, PLAIN = Grid((), 1, 1, 1, 1), Grid((), 5, 4, 2, 4), Port(0, 0, 8, 3
         (Grid((), 1, 9, 1, 4), at.FLAT, Access(Port(0, 0, 8), 8), {}, 4),
         (Grid((), 1, 9, 1, 4), at.FLAT, Access(PLAIN, 32), {}, 17),
         (Grid((3,), 1, 4, 1, 4), at.FLAT, Access(Port(0, 0, 8, 0, 8, (40,)), 8), {}, 14),
-        (Grid((), 4, 100, 1, 41, 2), at.FLAT, Access(Port(0, 0, 8, 0, 8), 8), {}, 100),
+        (Grid((), 4, 100, 1, 41, 2), at.FLAT, Access(Port(0, 0, 8, 0, 8), 16), {}, 140),
         (ONE, at.FIXED, Access(PLAIN, 8), {"skip": 7}, 7),
         (ONE, at.FLAT, Access(PLAIN, 8), {"depth": 3, "depth_stride": 16}, 5),
         (ONE, at.DOWN, Access(PLAIN, 8, 0, ((3, 32), (2, 8))), {}, 10),
