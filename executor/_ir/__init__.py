@@ -19,7 +19,7 @@ from ._device import (
 )
 from ._lowerings import Box, Boxes, Lines, framed
 from ._matmul import split_product
-from ._memory import allocator, arena_allocator, is_private
+from ._memory import allocate, allocator, arena_allocator
 from ._op import MAPS, Kind, Op, Params, register, registry
 from ._plain import conform, plain_form
 from ._program import Body, Halt, Instruction, Program, assign, count_owners, flatten

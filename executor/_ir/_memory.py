@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from .._base import count_references, pool_lock, pooled
-from .._base import is_private as is_private
 from ._spec import Array, Spec
 
 _MIN_BYTES = 2**18

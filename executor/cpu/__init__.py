@@ -4,4 +4,4 @@ from .._ir import _memory
 from ._loader import forget_threads, stop_threads, warm_up
 from ._running import DonatedInputs, engine_when_hot, num_threads, run, run_call, set_num_threads
 
-allocate, is_private, release_memory = _memory.allocate, _memory.is_private, _memory.release
+release_memory = _memory.release

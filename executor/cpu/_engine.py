@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base import forget_copies
+from .._base import forget_copies, is_private
 from .._compiler import Segment
 from .._ir import (
     HAND_OFF_NS,
@@ -16,7 +16,6 @@ from .._ir import (
     Program,
     assign,
     count_owners,
-    is_private,
     spec_like,
 )
 from ._loader import in_background

@@ -8,8 +8,7 @@ import msgspec
 import numpy as np
 import trio
 
-from .._ir import Array, spec_of
-from ..cpu import allocate
+from .._ir import Array, allocate, spec_of
 from ._limits import MAX_HEADER
 from ._messages import Message, Payload
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from ..._ir import Array, DType, Shape, Spec, spec_of
-from ...cpu import allocate
+from ..._ir import Array, DType, Shape, Spec, allocate, spec_of
 from .._core import (
     REVERSED,
     Example,
