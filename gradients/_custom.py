@@ -16,10 +16,9 @@ from ._core import (
     is_followed,
     is_inexact,
     like,
-    new_log,
     override,
-    run_again,
     table,
+    traced_eagerly,
     zeros_as,
 )
 from ._tape import as_direction
@@ -87,14 +86,12 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         places = [at for at, leaf in enumerate(leaves(args)) if type(leaf) is Tensor]
         operands = [leaf._snapshot() for leaf in leaves(args) if type(leaf) is Tensor]
         # The ops inside are recorded too: the gradient may use them, and be differentiated.
-        with new_log(allows_conversions=True) as log:
-            passed = set(map(log.slot, operands))
+        with traced_eagerly(allows_conversions=True) as tracer:
+            passed = set(map(tracer.slot, operands))
             result, backward = call(*args, **kwargs)
             values = leaves(result)
-            _, read = log.needed_for(
-                [*map(log.slot, values), *(log.converted or ())], constants=False
-            )
-        others = [log.inputs[slot] for slot in read if slot not in passed]
+            read = tracer.sources_of([*map(tracer.slot, values), *(tracer.converted or ())])
+        others = [tracer.inputs[~slot] for slot in read if slot not in passed]
         nesting, likes = map_leaves(lambda _: None, args), list(map(like, values))
 
         def rule(g: Sequence[Any], needed: list[bool], operands_like: list[Any]) -> list[Any]:
@@ -127,21 +124,18 @@ def recompute_grad(function: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not _is_recording():
             return function(*args, **kwargs)
-        with new_log() as log:
+        with traced_eagerly() as tracer:
             result = function(*args, **kwargs)
             flat = list(map(_frozen, leaves(result)))
             values = list(filter(is_inexact, flat))
-            outputs = list(map(log.slot, values))
-        steps, inputs = log.needed_for(outputs, constants=True)
-        again = functools.partial(run_again, steps, inputs, outputs)
+            outputs = list(map(tracer.slot, values))
+        again, inputs = tracer.as_function(outputs)
         derivative = describe(
             "*operands",
             together=lambda g, needed, operands: differentiate(again, operands, needed, g),
         )
         derivative.only_saves_memory = True
-        results = iter(
-            override(derivative, len(values), *map(log.inputs.__getitem__, inputs), *values)
-        )
+        results = iter(override(derivative, len(values), *inputs, *values))
         return rebuild(result, [next(results) if is_inexact(leaf) else leaf for leaf in flat])
 
     return wrapper

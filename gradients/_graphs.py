@@ -1,9 +1,9 @@
 """Adding gradient nodes to a graph, by applying its steps again under a tape."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
+from .._ir import Step
 from ..ops._graphs import Graph, Value, simplify
 from ..ops._tracing import Retrace
 from ._tape import GradientTape, Unconnected
@@ -28,12 +28,19 @@ def add_gradients(
     if unconnected not in ("error", "zeros"):
         raise ValueError(f"unconnected must be 'error' or 'zeros', not {unconnected!r}")
     ends, starts = graph.slots_of(targets), graph.slots_of(sources)
-    trace, watched = Retrace(graph), set(starts)
-    values, inputs = trace.values, [slot for slot in watched if slot < 0]
+    trace, tape = Retrace(graph), GradientTape()
+    values, inputs = trace.values, [slot for slot in starts if slot < 0]
+
+    def dispatch(at: int, step: Step, operands: Sequence[Any]) -> Any:
+        value = graph.dispatch(at, step, operands)
+        if at in starts:
+            tape.watch(value)
+        return value
+
     with trace.recording():
-        with GradientTape() as tape:
-            for slot in chain(inputs, filter(watched.__contains__, trace.steps())):
-                tape.watch(values[slot])
+        with tape:
+            tape.watch([values[slot] for slot in inputs])
+            trace.run(dispatch)
         weights = output_gradients and [
             values[graph.slot_of(each)] if type(each) in (str, int) else each
             for each in output_gradients

@@ -14,13 +14,14 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from .._api import Executor, as_completed
-from .._devices import Resident, bind
+from .._devices import Resident
 from .._ir import (
-    PART,
     UNKNOWN,
     Array,
+    BareGraph,
     Body,
     Device,
+    GraphBuilder,
     Kind,
     Op,
     Program,
@@ -45,6 +46,7 @@ from ._core import (
     Unplaced,
     apply,
     apply_several,
+    bind_program,
     constant,
     move,
     opaque,
@@ -216,20 +218,13 @@ def depth(device: Device) -> int:
 
 def _replay_rule(*specs: Spec, program: Program) -> Body:
     """`program`, bound again for one component's operands, with a result for each array."""
-    known = program.slots(specs)
-    instructions = []
-    for at, (call, slots) in enumerate(program.instructions):
-        twin = bind(call.op, tuple([known[slot] for slot in slots]), tuple(call.attrs.items()))
-        known[at] = twin.output
-        instructions.append((twin, slots))
-    outputs = []
+    builder = GraphBuilder[Spec]()
+    builder.steps, outputs = program.steps(), []
     for slot in program.outputs:
-        if not known[slot].parts:
-            outputs.append(slot)
-        for index in range(len(known[slot].parts)):
-            outputs.append(len(instructions))
-            instructions.append((bind(PART, (known[slot],), (("index", index),)), (slot,)))
-    return Body(Program(specs, tuple(instructions), tuple(outputs)), (), several=True)
+        count = len(program.spec(slot).parts)
+        outputs += builder.add_parts(slot, count) if count else [slot]
+    graph = BareGraph(tuple(builder.steps), tuple(outputs))
+    return Body(bind_program(graph, specs), (), several=True)
 
 
 _REPLAY = {

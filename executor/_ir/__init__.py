@@ -1,7 +1,7 @@
 """What is computed: specs, ops, calls and programs, and their plain NumPy form."""
 
 from . import _memory
-from ._call import COPY_BYTES, HAND_OFF_NS, PART, PYTHON_CALL_NS, Call, stand_in, view_offset
+from ._call import COPY_BYTES, HAND_OFF_NS, PYTHON_CALL_NS, Call, stand_in, view_offset
 from ._device import (
     CPU,
     DLPACK_CUDA,
@@ -17,6 +17,7 @@ from ._device import (
     serving,
     unregistered,
 )
+from ._graph import BareGraph, GraphBuilder, live_slots, pruned
 from ._lowerings import Box, Boxes, Lines, framed
 from ._matmul import split_product
 from ._memory import allocate, allocator, arena_allocator
@@ -38,4 +39,4 @@ from ._spec import (
     spec_of,
     spec_of_parts,
 )
-from ._steps import ARITHMETIC, LENGTH, ParamItems, SizeExpr, Step, find, substitute
+from ._steps import ARITHMETIC, LENGTH, PART, ParamItems, SizeExpr, Step, find, substitute

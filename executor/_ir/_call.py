@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ._device import Device
 from ._lowerings import Lowering
-from ._op import Kind, Op, Params, register
+from ._op import Op, Params
 from ._program import Body
 from ._spec import Array, Spec
 
@@ -110,15 +110,3 @@ def view_offset(call: Call) -> int:
         return int(call.op.rule(*call.inputs, **call.attrs)[1])
     base = stand_in(call.inputs[0])
     return int(call.run(base).ctypes.data - base.ctypes.data)
-
-
-PART = register(
-    Op(
-        "part",
-        Kind.OPAQUE,
-        rule=lambda whole, *, index: whole.parts[index],
-        reference=lambda whole, *, index: whole[index],
-        cost=0.0,
-    )
-)
-"""Takes one result of an op that has several."""

@@ -1,6 +1,6 @@
 """`Program`: a pointer-free list of calls, which is what a device runs."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -15,7 +15,9 @@ from .._base import (
     may_overwrite,
     own,
 )
+from ._graph import BareGraph, live_slots, pruned
 from ._spec import Array, Spec, spec_of_parts
+from ._steps import Step
 
 if TYPE_CHECKING:
     from ._call import Call
@@ -56,6 +58,21 @@ class Program(NamedTuple):
     def of(call: "Call") -> "Program":
         """One call, on inputs of its own."""
         return Program(call.inputs, ((call, tuple(~at for at in range(len(call.inputs)))),), (0,))
+
+    @staticmethod
+    def bound(graph: BareGraph, specs: Sequence[Spec], calls: Iterable["Call"]) -> "Program":
+        """`graph` for inputs of `specs`, given the calls from its `bind_steps`."""
+        instructions = zip(calls, [step.operands for step in graph.steps], strict=True)
+        return Program(tuple(specs), tuple(instructions), graph.results)
+
+    def steps(self) -> list[Step]:
+        """The instructions without their specs."""
+        return [Step(x.op, tuple(x.attrs.items()), slots) for x, slots in self.instructions]
+
+    def live(self) -> set[int]:
+        """The slots that matter: for the outputs, or because they can fail."""
+        fallible = [at for at, (call, _) in enumerate(self.instructions) if not call.batchable]
+        return live_slots([slots for _, slots in self.instructions], [*self.outputs, *fallible])
 
     def spec(self, slot: int) -> Spec:
         return self.inputs[~slot] if slot < 0 else self.instructions[slot][0].output
@@ -177,6 +194,10 @@ class Body:
     def schedule(self) -> Schedule:
         return self.program.schedule()
 
+    @cached_property
+    def graph(self) -> BareGraph:
+        return pruned(self.program.steps(), self.program.outputs, self.program.live())
+
 
 class Flat(NamedTuple):
     program: Program
@@ -212,7 +233,7 @@ def flatten(program: Program, share: bool = False) -> Flat:
         return len(instructions) - 1
 
     def splice(part: Program, operands: Sequence[int], source: int | None) -> list[int]:
-        moved, needed = part.slots(operands), _needed(part)
+        moved, needed = part.slots(operands), part.live()
         for at, (call, slots) in enumerate(part.instructions):
             if at not in needed:
                 continue
@@ -228,14 +249,14 @@ def flatten(program: Program, share: bool = False) -> Flat:
 
     outputs = splice(program, [~index for index in range(len(inputs))], None)
     flat = Program(tuple(inputs), tuple(instructions), tuple(outputs))
-    return _pruned(Flat(flat, tuple(constants), tuple(sources)))
+    return _without_dead_code(Flat(flat, tuple(constants), tuple(sources)))
 
 
-def _pruned(flat: Flat) -> Flat:
+def _without_dead_code(flat: Flat) -> Flat:
     """A body may ignore an operand, as an assignment does the old value, so more may have died."""
     program = flat.program
     read = (x for each in program.outputs for x in (each if isinstance(each, tuple) else (each,)))
-    live = sorted(at for at in _needed(program._replace(outputs=tuple(read))) if at >= 0)
+    live = sorted(at for at in program._replace(outputs=tuple(read)).live() if at >= 0)
     if len(live) == len(program.instructions):
         return flat
     place = {at: index for index, at in enumerate(live)}
@@ -247,13 +268,3 @@ def _pruned(flat: Flat) -> Flat:
     instructions = tuple((call, moved(slots)) for call, slots in kept)
     program = Program(program.inputs, instructions, moved(program.outputs))
     return Flat(program, flat.constants, tuple(flat.sources[at] for at in live))
-
-
-def _needed(program: Program) -> set[int]:
-    needed = set(program.outputs)
-    for at in reversed(range(len(program.instructions))):
-        call, slots = program.instructions[at]
-        if at in needed or not call.batchable:
-            needed.add(at)
-            needed.update(slots)
-    return needed

@@ -1,13 +1,14 @@
 """`Step`: an op on numbered values, before sizes are settled. A `Program` has calls instead."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
 from .._base import Origin
-from ._op import Op
+from ._op import Kind, Op, register
+from ._spec import UNKNOWN
 
 ParamItems: TypeAlias = tuple[tuple[str, Any], ...]
 
@@ -111,7 +112,29 @@ class Step(NamedTuple):
         """The slots whose lengths the attributes depend on."""
         return [leaf.left for formula in find(self.params, SizeExpr) for leaf in formula.lengths()]
 
+    def resolved(self, values: Sequence[Any]) -> "Step":
+        """The step with numbers for its size expressions, given a spec or a tensor by slot."""
+
+        def length(slot: int, axis: int) -> Any:
+            if type(n := values[slot].shape[axis]) is int and n == UNKNOWN:
+                raise ValueError("the graph needs a length that depends on data")
+            return n
+
+        return self._replace(params=substitute(self.params, SizeExpr, lambda x: x.evaluate(length)))
+
     def moved(self, move: Callable[[int], int]) -> "Step":
         """The same step on renumbered slots."""
         params = self.params and substitute(self.params, SizeExpr, lambda f: f.moved(move))
         return Step(self.op, params, tuple(map(move, self.operands)), self.origin)
+
+
+PART = register(
+    Op(
+        "part",
+        Kind.OPAQUE,
+        rule=lambda whole, *, index: whole.parts[index],
+        reference=lambda whole, *, index: whole[index],
+        cost=0.0,
+    )
+)
+"""Takes one result of an op that has several."""

@@ -16,9 +16,11 @@ from .._devices import bind_untrusted, check_size, decode_slot, decode_step, enc
 from .._ir import (
     PART,
     Array,
+    BareGraph,
     Call,
-    Instruction,
     Kind,
+    Op,
+    ParamItems,
     Program,
     SizeExpr,
     Spec,
@@ -51,7 +53,7 @@ def script_of(program: Program) -> tuple[int, bytes]:
     return next(_numbers), msgspec.json.encode(script)
 
 
-def _decode_op(data: msgspec.Raw) -> Step:
+def _decode_op(data: msgspec.Raw) -> tuple[Op, ParamItems]:
     if len(data) > MAX_OP_BYTES:
         raise MemoryError(f"an op and its attributes take more than {MAX_OP_BYTES:,} bytes")
     step = decode_step(msgspec.json.decode(data), 0, 0, _no_graph)
@@ -61,7 +63,7 @@ def _decode_op(data: msgspec.Raw) -> Step:
     if op.user_code and params:  # the key under which all clients' calls are cached
         plain = {key: value for key, value in params if key != "_spelling"}
         params = (*plain.items(), ("_spelling", repr(plain)))
-    return Step(op, params, ())
+    return op, params
 
 
 class Bound(NamedTuple):
@@ -70,23 +72,28 @@ class Bound(NamedTuple):
     cost: float = math.inf
 
 
-class Recipe:
-    """A script whose ops and slots have been checked."""
+def _decode_graph(script: Script) -> BareGraph:
+    """Check a script's ops and slots. Steps with one op share their `params` object."""
+    if len(script.steps) > MAX_PROGRAM_STEPS:
+        raise MemoryError(f"a program may have {MAX_PROGRAM_STEPS:,} steps at most")
+    ops, steps = list(map(_decode_op, script.ops)), []
+    for at, (place, *slots) in enumerate(script.steps):
+        if not 0 <= place < len(ops):
+            raise ValueError(f"step {at} names op {place} of {len(ops)}")
+        for slot in slots:
+            decode_slot(slot, script.inputs, at)
+        steps.append(Step(*ops[place], tuple(slots)))
+    outputs = tuple(decode_slot(slot, script.inputs, len(steps)) for slot in script.outputs)
+    return BareGraph(tuple(steps), outputs)
+
+
+class ClientGraph:
+    """A client's script as a graph, and its latest binding."""
 
     def __init__(self, encoded: bytes, max_bytes: int) -> None:
         script = _decode(encoded)
-        count, self._max_bytes = script.inputs, max_bytes
+        self._graph, self._inputs, self._max_bytes = _decode_graph(script), script.inputs, max_bytes
         self.size = max(len(script.steps), len(encoded) // 64)
-        if len(script.steps) > MAX_PROGRAM_STEPS:
-            raise MemoryError(f"a program may have {MAX_PROGRAM_STEPS:,} steps at most")
-        self._inputs, self._ops = count, list(map(_decode_op, script.ops))
-        self._steps = [(step[0], tuple(step[1:])) for step in script.steps]
-        for at, (place, slots) in enumerate(self._steps):
-            if not 0 <= place < len(self._ops):
-                raise ValueError(f"step {at} names op {place} of {len(self._ops)}")
-            for slot in slots:
-                decode_slot(slot, count, at)
-        self._outputs = tuple(decode_slot(at, count, len(self._steps)) for at in script.outputs)
         self.last_ns = 0  # how long it really took, which an op's cost only guesses
         self._last: tuple[tuple[Spec, ...], Bound] | None = None
 
@@ -102,22 +109,26 @@ class Recipe:
     def _bind(self, specs: tuple[Spec, ...]) -> Bound:
         if len(specs) != self._inputs:
             raise ValueError(f"the program takes {self._inputs} inputs, not {len(specs)}")
-        known: list[Any] = [None] * len(self._steps) + [*reversed(specs)]
-        instructions: list[Instruction] = []
-        call_of, cost = lru_cache(None)(self._call), 0.0
-        for at, (place, slots) in enumerate(self._steps):
-            call = call_of(place, *[known[slot] for slot in slots])
-            if not call.output.known:
-                return Bound(None)
-            known[at] = call.output
-            cost += math.inf if call.op.user_code else call.cost
-            instructions.append((call, slots))
-        program = Program(specs, tuple(instructions), self._outputs)
+        known: dict[object, Call] = {}
+
+        def bind_step(at: int, step: Step, inputs: tuple[Spec, ...]) -> Call:
+            # By identity, since equal attributes may differ in type, and may be long.
+            if (key := (step.op, id(step.params), inputs)) not in known:
+                known[key] = self._call(step, inputs)
+            return known[key]
+
+        calls = list(
+            itertools.takewhile(lambda x: x.output.known, self._graph.bind_steps(specs, bind_step))
+        )
+        if len(calls) < len(self._graph.steps):
+            return Bound(None)
+        program = Program.bound(self._graph, specs, calls)
+        cost = sum(math.inf if call.op.user_code else call.cost for call in calls)
         return Bound(program, peak_bytes(program), cost)
 
-    def _call(self, place: int, *specs: Spec) -> Call:
-        op, params, _, _ = self._ops[place]
-        call = bind_untrusted(op, specs, params)
+    def _call(self, step: Step, specs: tuple[Spec, ...]) -> Call:
+        op = step.op
+        call = bind_untrusted(op, specs, step.params)
         try:
             check_size(call.output, self._max_bytes, op.kind is Kind.OPAQUE and op.name != "full")
         except ValueError as error:
@@ -126,23 +137,19 @@ class Recipe:
 
     def run_stepwise(self, inputs: Sequence[Array], ledger: Ledger) -> list[Any]:
         """Bind each step, and find room for it, once the lengths of its operands are known."""
-        _room = ledger.reserve(ENTRY_BYTES * len(self._outputs))
-        values: list[Any] = [None] * len(self._steps) + [*reversed(inputs)]
-        charges: list[Any] = [None] * len(values)
-        last_uses = {slot: at for at, (_, slots) in enumerate(self._steps) for slot in slots}
-        last_uses |= dict.fromkeys(self._outputs, -1)
-        for at, (place, slots) in enumerate(self._steps):
-            operands = [values[slot] for slot in slots]
-            call = self._call(place, *map(spec_like, operands))
+
+        def run(at: int, step: Step, charged: Sequence[tuple[Any, object]]) -> tuple[Any, object]:
+            """Each value is paired with its charges, so that they end when it is dropped."""
+            operands = [value for value, _ in charged]
+            call = self._call(step, tuple(map(spec_like, operands)))
             alone = Program.of(call)
             nbytes = 0 if call.op is PART else peak_bytes(alone) + open_bytes(call, operands)
-            charges[at] = ledger.reserve(nbytes)
-            values[at] = call.run(*operands)
-            charges[at] = list(map(ledger.hold, arrays_in([values[at]])))
-            for slot in slots:
-                if last_uses[slot] == at:
-                    values[slot] = charges[slot] = None
-        return [values[slot] for slot in self._outputs]
+            _working = ledger.reserve(nbytes)
+            value = call.run(*operands)
+            return value, list(map(ledger.hold, arrays_in([value])))
+
+        _room = ledger.reserve(ENTRY_BYTES * len(self._graph.outputs))
+        return [value for value, _ in self._graph.evaluate([(x, None) for x in inputs], run)]
 
 
 def arrays_in(outputs: Sequence[Any]) -> list[Array]:

@@ -26,7 +26,7 @@ from ._errors import describe
 from ._ledger import Charge, Held, Ledger, peak_bytes
 from ._limits import MAX_INLINE, MAX_PROGRAM_STEPS, MAX_PROGRAMS, WorkerLimits
 from ._messages import Answer
-from ._scripts import Recipe, arrays_in
+from ._scripts import ClientGraph, arrays_in
 from ._variables import Variables
 
 _QUICK_NS = 1e6  # shorter work takes no turn, and is not worth a thread
@@ -52,7 +52,7 @@ class Worker:
         self.variables = Variables(shared)
         self.sessions: dict[int, Session] = {}
         self.draining = False
-        self.lock = threading.Lock()  # guards `counts`, here and in sessions, and their recipes
+        self.lock = threading.Lock()  # guards `counts`, here and in sessions, and their graphs
         self.counts: Counter[str] = Counter()
         self._numbers, self._started = itertools.count(1), time.monotonic()
         self._version = version("eagerly")
@@ -96,7 +96,7 @@ class Session:
         self._worker, self.number, self.name = worker, number, name
         self._ledger = Ledger("this client", worker.limits.client_bytes, worker.ledger)
         self._values: dict[int, Held] = {}
-        self._recipes: OrderedDict[int, Recipe] = OrderedDict()
+        self._graphs: OrderedDict[int, ClientGraph] = OrderedDict()
         self._ids, self._started, self._closed = itertools.count(1), time.monotonic(), False
         # The system shares the cores among threads, so each client gets equally many.
         self._turns = threading.Semaphore(max(cpu.num_threads(), _MIN_TURNS))
@@ -130,7 +130,7 @@ class Session:
         self._worker.sessions.pop(self.number, None)
         self._values.clear()
         with self._worker.lock:
-            self._recipes.clear()
+            self._graphs.clear()
         cpu.release_memory()
 
     def report(self) -> m.ClientReport:
@@ -221,39 +221,39 @@ class Session:
     def _run(self, request: m.Run, patient: bool) -> m.Reply:
         if not patient and (request.script is not None or len(request.inputs) > _QUICK_INPUTS):
             raise _NotQuickError
-        recipe = self._recipe(request)
-        if recipe is None:
+        graph = self._graph_for(request)
+        if graph is None:
             return m.Forgotten()
         inputs = list(map(self._operand, request.inputs))
         arrays, specs = [x.array for x in inputs], tuple([x.spec for x in inputs])
-        bound = recipe.bind(specs) if patient else recipe.bound_already(specs)
-        if bound is None or not (patient or max(bound.cost, recipe.last_ns / 4) < _QUICK_NS):
+        bound = graph.bind(specs) if patient else graph.bound_already(specs)
+        if bound is None or not (patient or max(bound.cost, graph.last_ns / 4) < _QUICK_NS):
             raise _NotQuickError
         with self._turn(bound.cost) as threads:
             if bound.program is None or request.errstate:
                 errstate: Any = request.errstate or {}
                 with np.errstate(**errstate):
-                    return self._keep(arrays_in(recipe.run_stepwise(arrays, self._ledger)))
+                    return self._keep(arrays_in(graph.run_stepwise(arrays, self._ledger)))
             _room, start = self._ledger.reserve(bound.nbytes), time.perf_counter_ns()
             try:
                 return self._keep(arrays_in(cpu.run(bound.program, arrays, threads)[0]))
             finally:
-                recipe.last_ns = time.perf_counter_ns() - start
+                graph.last_ns = time.perf_counter_ns() - start
 
-    def _recipe(self, request: m.Run) -> Recipe | None:
-        recipes, key = self._recipes, request.program
-        new = None if request.script is None else Recipe(request.script, self._ledger.limit)
+    def _graph_for(self, request: m.Run) -> ClientGraph | None:
+        graphs, key = self._graphs, request.program
+        new = None if request.script is None else ClientGraph(request.script, self._ledger.limit)
         with self._worker.lock:
             if new is not None:
-                recipes[key] = new
-            if key not in recipes:
+                graphs[key] = new
+            if key not in graphs:
                 return None
-            recipes.move_to_end(key)
+            graphs.move_to_end(key)
             if new is not None:
-                steps = sum(recipe.size for recipe in recipes.values())
-                while len(recipes) > MAX_PROGRAMS or (steps > MAX_PROGRAM_STEPS and recipes):
-                    steps -= recipes.popitem(last=False)[1].size
-            return new or recipes[key]
+                steps = sum(graph.size for graph in graphs.values())
+                while len(graphs) > MAX_PROGRAMS or (steps > MAX_PROGRAM_STEPS and graphs):
+                    steps -= graphs.popitem(last=False)[1].size
+            return new or graphs[key]
 
     @contextmanager
     def _turn(self, cost: float) -> Iterator[int]:

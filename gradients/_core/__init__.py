@@ -2,7 +2,7 @@
 
 from . import _stand_ins
 from ._backward import Tape, apply_pointwise, differentiate, pull_back, unify
-from ._log import is_followed, new_log, override, run_again
+from ._eager_tracer import is_followed, override, traced_eagerly
 from ._primitives import (
     SCALE,
     STOP_GRADIENT,
@@ -22,5 +22,4 @@ from ._primitives import (
 )
 from ._record import Record
 from ._recorder import LostGradientError, Recorder, is_inexact
-from ._replay import replay
 from ._table import Derivative, describe, differentiable, pointwise, table

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..._base import LOCK, Origin, line_outside_libraries, user_line
-from ..._ir import Kind, Op, Params
+from ..._ir import PART, Body, Kind, Op, Params, Step
 from ..._queues import Stack, ambient, enter, leave, open_recorders
 from ...ops._core import (
     STALE,
@@ -30,7 +30,6 @@ from ...ops._core import (
 )
 from ...ops._tracing import prepare_example, varies
 from ._primitives import STOP_GRADIENT
-from ._replay import replay
 from ._table import Derivative, describe, table
 
 _MIN_PRUNE_AT = 256
@@ -232,7 +231,7 @@ class Recorder:
                 return self._decompose(op, operands, params)
             if call.body is not None:
                 with Unplaced():  # its constants are not the user's to move
-                    return replay(call.body, operands, self.intercept)
+                    return self._replay(call.body, operands)
         if op.ufunc is not None and len(operands) == 2 and not params:
             result: Any = apply_binary(op, operands[0], operands[1])
         else:
@@ -242,6 +241,17 @@ class Recorder:
         if type(result) is tuple or result._spec.dtype.kind in "fc":
             self.record(derivative or self.stand_in(op), op, operands, params, result)
         return result
+
+    def _replay(self, body: Body, operands: Sequence[Tensor]) -> Any:
+        """Follow a composite op through the ops of its body."""
+        inputs = [*operands, *map(constant, body.constants)]
+        return body.pack([x._snapshot() for x in body.graph.evaluate(inputs, self._follow_step)])
+
+    def _follow_step(self, at: int, step: Step, operands: Sequence[Any]) -> Any:
+        op, params, _, _ = step
+        if op is PART:
+            return operands[0][params[0][1]]
+        return self.intercept(op, operands, dict(params))
 
     def _decompose(self, op: Op, operands: Sequence[Tensor], params: Params) -> Any:
         """A body holds for one size only, so follow the code that it would be traced from."""

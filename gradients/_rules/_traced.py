@@ -1,25 +1,15 @@
 """Gradients of traced functions and of `cond`. Each is traced too, and computes its own forward."""
 
 import operator
-from collections.abc import Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any
 
 from ..._ir import Spec, holds_devices
-from ...ops._core import Tensor, relaxed_traces
+from ...ops._core import Tensor
 from ...ops._graphs import CALL, Graph
 from ...ops._tracing import CUSTOM_RESULT, REREAD, GraphTracer, Trace
 from ...ops._transforms import COND, cond, split_operands
-from .._core import STOP_GRADIENT, differentiable, differentiate, like, replay, table, zeros_as
-
-
-def _pull_back(
-    graph: Graph, operands: Sequence[Tensor], needed: Sequence[bool], g: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    if relaxed_traces:  # a body would hold for one size only
-        return differentiate(graph.apply, operands, needed, g)
-    body = graph.bind([operand._spec for operand in operands])
-    return differentiate(lambda *given: replay(body, given), operands, needed, g)
+from .._core import STOP_GRADIENT, differentiable, differentiate, like, table, zeros_as
 
 
 @holds_devices
@@ -29,7 +19,7 @@ def _backward(graph: Graph, needed: tuple[bool, ...], specs: tuple[Spec | None, 
     tracer = GraphTracer(f"the gradient of {graph.name}")
     given: list[Any] = [spec and tracer.argument(spec) for spec in specs]
     count = len(needed)
-    return Trace(tracer, partial(_pull_back, graph, given[:count], needed, given[count:]))
+    return Trace(tracer, partial(differentiate, graph.apply, given[:count], needed, given[count:]))
 
 
 def _call_rule(g: Any, needed: list[bool], operands: list[Tensor], graph: Graph) -> Any:
@@ -48,14 +38,14 @@ def _reaches(graph: Graph) -> list[int]:
         if step.op is not STOP_GRADIENT and (spec.parts or spec.dtype.kind in "fc"):
             operands = step.operands[1:] if step.op is REREAD else step.operands
             bits[at] = reduce(operator.or_, [bits.get(slot, 0) for slot in operands], 0)
-    return [bits.get(slot, 0) for slot in (*graph.outputs, *(x.value for x in graph.effects))]
+    return [bits.get(slot, 0) for slot in graph.results]
 
 
 def _cond_rule(g: Any, needed: list[bool], operands: list[Any], branches: tuple[Graph, ...]) -> Any:
     def backward(taken: int) -> list[Tensor | None]:
         found: list[Any] = [[None] * len(each) for each in split_operands(branches, needed[1:])]
         own, wanted = (split_operands(branches, each[1:])[taken] for each in (operands, needed))
-        found[taken] = _pull_back(branches[taken], own, wanted, g)
+        found[taken] = differentiate(branches[taken].apply, own, wanted, g)
         return [
             zeros_as(like(operand)) if wanted and share is None else share
             for operand, wanted, share in zip(

@@ -35,7 +35,6 @@ from ._declare import (
     register_user_op,
     view,
 )
-from ._decomposing import trace
 from ._dispatch import (
     PYTHON_SCALARS,
     Operand,
@@ -93,6 +92,7 @@ from ._scopes import (
 from ._symbols import Symbol, TraceFrame, current_tracer, open_traces
 from ._tensor import History, Role, Tensor
 from ._tensor_spec import TensorSpec
+from ._tracer import Tracer, bind_program, trace
 from ._views import (
     STALE,
     View,

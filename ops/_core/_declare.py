@@ -8,9 +8,9 @@ import numpy as np
 
 from ..._ir import DType, Kind, Op, Shape, Spec, register, registry
 from ._axes import int_tuple, reduced_shape
-from ._decomposing import trace
 from ._examples import Example, Sampler
 from ._lengths import relaxed_traces
+from ._tracer import trace
 
 # Nanoseconds for a float32 element.
 CHEAP = 0.25  # bound by memory, as addition is

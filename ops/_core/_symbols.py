@@ -50,7 +50,7 @@ class Symbol:
         )
 
 
-class Tracer(Protocol):
+class FunctionTracer(Protocol):
     """What ops tell the interceptor that records a function. `_tracing` says what each does."""
 
     scope: TraceFrame
@@ -68,7 +68,7 @@ class Tracer(Protocol):
     def key_from(self, generator: Any) -> Any: ...
 
 
-class SizeTracer(Tracer, Protocol):
+class SizeTracer(FunctionTracer, Protocol):
     """One whose trace serves many sizes."""
 
     depth: int
@@ -83,7 +83,7 @@ class SizeTracer(Tracer, Protocol):
     ) -> Sequence[Any]: ...
 
 
-def current_tracer() -> Tracer | None:
+def current_tracer() -> FunctionTracer | None:
     """What records the function that is being traced here, if one is."""
     interceptors: Any = _ambient_now().interceptors
     return interceptors[0] if interceptors and hasattr(interceptors[0], "scope") else None

@@ -1,17 +1,17 @@
 """Making graphs of graphs: refining, extracting and importing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
 
-from ..._ir import LENGTH, SizeExpr, Step, spec_of
+from ..._ir import LENGTH, GraphBuilder, SizeExpr, Step, live_slots, spec_of
 from .._array import GUARD
 from .._core import TensorSpec
 from ._graph import Effect, Graph, Input, Value
 
 
-class Editor:
+class Editor(GraphBuilder[Input]):
     """Builds a graph while walking through the steps of another, `old`.
 
     Attributes:
@@ -19,20 +19,19 @@ class Editor:
     """
 
     def __init__(self, old: Graph) -> None:
-        self.inputs: list[Input] = []
-        self.steps: list[Step] = []
-        self.effects: list[Effect] = []
-        self.labels: dict[int, str] = {}
-        self.begin(old)
-
-    def begin(self, old: Graph) -> None:
+        super().__init__()
         self.old = old
         self.moved: dict[int, int] = {}
-        self._counts = [len(self.steps)]  # of new steps, after each number of old ones
+        self.effects: list[Effect] = []
+        self.labels: dict[int, str] = {}
+        self._counts: list[int] = []  # for each old step, how many new ones come before it
 
-    def add_input(self, given: Input) -> int:
-        self.inputs.append(given)
-        return -len(self.inputs)
+    def old_steps(self) -> Iterator[tuple[int, Step]]:
+        """Go through the steps of `old`, noting where its writes belong among the new ones."""
+        for pair in enumerate(self.old.steps):
+            self._counts.append(len(self.steps))
+            yield pair
+        self._counts.append(len(self.steps))
 
     def keep_input(self, slot: int, name: str | None = None) -> None:
         given = self.old.inputs[~slot]
@@ -41,14 +40,10 @@ class Editor:
     def add_step(self, step: Step, label: str | None = None) -> int:
         if label:
             self.labels[len(self.steps)] = label
-        self.steps.append(step)
-        return len(self.steps) - 1
+        return super().add_step(step)
 
     def keep_step(self, at: int, label: str | None = None) -> None:
         self.moved[at] = self.add_step(self.old.steps[at].moved(self.moved.__getitem__), label)
-
-    def finish_step(self) -> None:
-        self._counts.append(len(self.steps))
 
     def keep_effects(self, effects: Sequence[Effect]) -> None:
         moved = self.moved
@@ -121,22 +116,19 @@ def extract(
         free = graph.spec_of(slot).free
         spec = spec_of(graph.specs[slot].shape, graph.specs[slot].dtype)
         editor.moved[slot] = editor.add_input(Input(spec, None, graph.name_of(slot), free))
-    needed = {*ends, *kept, *(effect.target for effect in effects)}
-    for at in reversed(range(len(graph.steps))):
-        if at in needed and at not in editor.moved:
-            needed.update(graph.steps[at].operands, graph.steps[at].measured())
+    reads = [() if at in editor.moved else slots for at, slots in enumerate(graph.reads())]
+    needed = live_slots(reads, [*ends, *kept, *(effect.target for effect in effects)])
     for slot in sorted((slot for slot in needed - {*starts} if slot < 0), reverse=True):
         if graph.inputs[~slot].source is None:
             raise ValueError(
                 f"the outputs need {graph.name_of(slot)}, which is not among the inputs"
             )
         editor.keep_input(slot, graph.name_of(slot))
-    for at, step in enumerate(graph.steps):
+    for at, step in editor.old_steps():
         if step.op is GUARD and graph.is_relaxed:
             _keep_guard(editor, at, needed)
         elif at in needed and at not in editor.moved:
             editor.keep_step(at, graph.name_of(at))
-        editor.finish_step()
     names = tuple(outputs) if isinstance(outputs, Mapping) else ()
     extracted = editor.graph(Graph((), (), ends, effects, name, names, kept))
     extracted.check()
@@ -172,7 +164,6 @@ def import_graph(
     editor = Editor(other)
     editor.inputs, editor.steps = list(graph.inputs), list(graph.steps)
     editor.effects, editor.labels = list(graph.effects), dict(graph.labels)
-    editor.begin(other)
     unused, guards = [], []
     for key, value in input_map.items():
         slot = graph.slot_of(value)
@@ -202,10 +193,9 @@ def import_graph(
             editor.keep_input(~index, f"{prefix}/{other.name_of(~index)}")
         else:
             editor.moved[~index], targets[~index] = latest.get(shared, shared), shared
-    for at in range(len(other.steps)):
+    for at, _ in editor.old_steps():
         if at not in editor.moved:
             editor.keep_step(at, f"{prefix}/{other.name_of(at)}")
-        editor.finish_step()
     added = tuple(editor.moved[slot] for slot in ends)
     controls = (*graph.controls, *(editor.moved[slot] for slot in other.controls))
     editor.keep_effects(other.effects)

@@ -1,6 +1,6 @@
 """`Graph`: the form of a program that does not depend on sizes. `bind` makes a `Body` of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -13,6 +13,7 @@ from ..._devices import Subgraph, bind, bind_untrusted
 from ..._ir import (
     PART,
     UNKNOWN,
+    BareGraph,
     Body,
     Call,
     Op,
@@ -22,8 +23,8 @@ from ..._ir import (
     Spec,
     Step,
     find,
+    live_slots,
     spec_of,
-    substitute,
 )
 from .. import _array as xp
 from .._array import GUARD, RESHAPE, RESHAPE_COPY, SizeError
@@ -80,11 +81,11 @@ else:
 
 
 @attrs.frozen(eq=False, repr=False, slots=False)
-class Graph(Rewriting, Subgraph):
+class Graph(Rewriting, BareGraph, Subgraph):
     """A traced computation. It never changes: editing gives a new one.
 
     Slot `i` is the result of step `i`, and slot `~i` is input `i`. Inputs of all kinds may come in
-    any order. A step with several results is followed by `part` steps, as in a `Program`.
+    any order. A step with several results is followed by `part` steps.
 
     Attributes:
         output_names: one for each output, or none.
@@ -108,12 +109,26 @@ class Graph(Rewriting, Subgraph):
         """The slots of the inputs that are not constants: the operands of the bound body."""
         return [~index for index, each in enumerate(self.inputs) if not each.is_constant]
 
+    @property
+    def fed_inputs(self) -> list[Input]:
+        return [each for each in self.inputs if not each.is_constant]
+
+    def fed_specs(self, arguments: Iterable[Spec]) -> list[Spec]:
+        """The spec of each of `fed`, for a call with these arguments."""
+        given = iter(arguments)
+        return [next(given) if each.source is None else each.spec for each in self.fed_inputs]
+
+    @cached_property
+    def results(self) -> tuple[int, ...]:
+        """The outputs, then the value of each effect."""
+        return (*self.outputs, *(effect.value for effect in self.effects))
+
     @cached_property
     def is_relaxed(self) -> bool:
         return any(each.free for each in self.inputs)
 
     @cached_property
-    def _with_formulas(self) -> set[int]:
+    def size_dependent(self) -> Collection[int]:
         steps = enumerate(self.steps)
         return {at for at, step in steps if step.params and any(find(step.params, SizeExpr))}
 
@@ -121,40 +136,36 @@ class Graph(Rewriting, Subgraph):
         self, specs: Sequence[Spec] | None = None, binder: Binder = bind, guarded: bool = True
     ) -> list[Call]:
         """The call of each step, for operands of `specs`; by default, as traced."""
-        known: list[Any] = [None] * len(self.steps) + [x.spec for x in reversed(self.inputs)]
+        given, size_dependent = [each.spec for each in self.inputs], self.size_dependent
         for slot, spec in () if specs is None else zip(self.fed, specs, strict=True):
-            if spec is not known[slot] and not (wanted := self.inputs[~slot].declared).admits(spec):
-                raise SizeError(f"{self.name} takes {wanted} as {self.name_of(slot)}, not {spec}")
-            known[slot] = spec
+            if spec is not given[~slot] and not (takes := self.inputs[~slot].declared).admits(spec):
+                raise SizeError(f"{self.name} takes {takes} as {self.name_of(slot)}, not {spec}")
+            given[~slot] = spec
 
-        def length(slot: int, axis: int) -> int:
-            if known[slot].shape[axis] == UNKNOWN:
-                raise SizeError(f"{self.name} needs a length that depends on data")
-            return known[slot].shape[axis]  # type: ignore[no-any-return]
-
-        calls, with_formulas = [], self._with_formulas
-        for at, (op, params, operands, origin) in enumerate(self.steps):
-            inputs, how = tuple([known[slot] for slot in operands]), binder
+        def bind_step(at: int, step: Step, inputs: tuple[Spec, ...]) -> Call:
+            op, params, _, _ = step
+            # No public function has checked the values that size expressions take.
+            how = bind_untrusted if at in size_dependent and binder is bind else binder
+            if op is GUARD and params != (("holds", True),):
+                if guarded:
+                    raise self._broken_guard(at)
+                params = (("holds", True),)
             try:
-                if at in with_formulas:  # no public function has seen what they come to
-                    params = substitute(params, SizeExpr, lambda each: each.evaluate(length))
-                    how = bind_untrusted if binder is bind else binder
-                if op is GUARD and params != (("holds", True),):
-                    if guarded:
-                        raise self._broken_guard(at)
-                    params = (("holds", True),)
-                try:
-                    call = how(op, inputs, params)
-                except ValueError:
-                    if op is not RESHAPE:
-                        raise
-                    call = how(RESHAPE_COPY, inputs, params)  # this layout has no such view
-            except Exception as error:
-                error.add_note(f"in step {at} of {self.name}" + f", from {origin}" * bool(origin))
-                raise
-            known[at] = call.output
-            calls.append(call)
-        self._check_writes(known)
+                return how(op, inputs, params)
+            except ValueError:
+                if op is not RESHAPE:
+                    raise
+                return how(RESHAPE_COPY, inputs, params)  # this layout has no such view
+
+        calls: list[Call] = []
+        try:
+            calls += self.bind_steps(given, bind_step)  # which keeps those before a failure
+        except Exception as error:
+            origin = self.steps[at := len(calls)].origin
+            error.add_note(f"in step {at} of {self.name}" + f", from {origin}" * bool(origin))
+            raise
+        if self.effects:
+            self._check_writes([call.output for call in calls] + given[::-1])
         return calls
 
     def _check_writes(self, known: Sequence[Spec]) -> None:
@@ -186,7 +197,7 @@ class Graph(Rewriting, Subgraph):
         program is step `i`. Raises what a step's rule raises, or `SizeError`.
         """
         order = self.fed
-        given = [self.inputs[~slot].spec for slot in order] if specs is None else list(specs)
+        given = [each.spec for each in self.fed_inputs] if specs is None else list(specs)
         constants = [(~index, each) for index, each in enumerate(self.inputs) if each.is_constant]
         order += [slot for slot, _ in constants]
         given += [each.spec for _, each in constants]
@@ -195,9 +206,8 @@ class Graph(Rewriting, Subgraph):
             moved[slot] = ~index
         calls = self._traced_calls if specs is None else self.calls(specs)
         operands = [tuple([moved[slot] for slot in step.operands]) for step in self.steps]
-        results = (*self.outputs, *(effect.value for effect in self.effects))
         instructions = tuple(zip(calls, operands, strict=True))
-        program = Program(tuple(given), instructions, tuple([moved[at] for at in results]))
+        program = Program(tuple(given), instructions, tuple([moved[at] for at in self.results]))
         return Body(program, tuple(each.source for _, each in constants), several=True)
 
     @cached_property
@@ -212,7 +222,7 @@ class Graph(Rewriting, Subgraph):
     def check(self, binder: Binder | None = None) -> None:
         """Raise unless slots, shapes and effects are in order."""
         ends = (*self.outputs, *self.controls, *(x for each in self.effects for x in each[:2]))
-        for at, slots in enumerate([*((*s.operands, *s.measured()) for s in self.steps), ends]):
+        for at, slots in enumerate([*self.reads(), ends]):
             if not all(-len(self.inputs) <= slot < at for slot in slots):
                 raise ValueError(f"of slots {slots}, one is neither an input nor an earlier step")
         self.calls(binder=binder or bind)
@@ -231,35 +241,22 @@ class Graph(Rewriting, Subgraph):
                 raise ValueError(f"the write to {self.name_of(target)} is out of order")
             earliest = after
 
-    def needed(self) -> set[int]:
+    def live(self) -> set[int]:
         """The slots that matter: for results, as operands of a call, or because they can fail."""
-        needed = {*self.fed, *self.outputs, *self.controls, *(x.value for x in self.effects)}
-        for at in reversed(range(len(self.steps))):
-            # At other sizes, any step's rule may raise.
-            if at in needed or self.is_relaxed or not self._traced_calls[at].batchable:
-                needed.add(at)
-                needed.update(self.steps[at].operands)
-                if at in self._with_formulas:
-                    needed.update(self.steps[at].measured())
-        return needed
+        # At other sizes, any step's rule may raise.
+        calls, is_relaxed = enumerate(self._traced_calls), self.is_relaxed
+        fallible = [at for at, call in calls if is_relaxed or not call.batchable]
+        return live_slots(self.reads(), [*self.fed, *self.results, *self.controls, *fallible])
 
     @property
     def has_user_code(self) -> bool:
-        return has_user_code(self.bind())
+        return any(call.has_user_code for call in self._traced_calls)
 
-    def settings_of(self, at: int, values: Any) -> ParamItems:
-        """A step's attributes, given by slot the tensors that are its graph's values."""
+    # Dispatching
 
-        def evaluate(formula: SizeExpr) -> Any:
-            return formula.evaluate(lambda slot, axis: values[slot].shape[axis])
-
-        params = self.steps[at].params
-        return substitute(params, SizeExpr, evaluate) if at in self._with_formulas else params
-
-    def apply_step(self, at: int, values: Any) -> Any:
-        """Dispatch one step, so that interceptors see it."""
-        op, operands = self.steps[at].op, [values[slot] for slot in self.steps[at].operands]
-        params = dict(self.settings_of(at, values))
+    def dispatch(self, at: int, step: Step, operands: Sequence[Any]) -> Any:
+        """Apply one step to tensors, so that interceptors see it. It serves `evaluate`."""
+        op, params = step.op, step.attrs
         if op is PART:
             return operands[0][params["index"]]
         if op is GUARD and not params["holds"]:
@@ -268,15 +265,14 @@ class Graph(Rewriting, Subgraph):
             return xp.reshape(operands[0], **params)._snapshot()
         return None if op is GUARD else apply(op, *operands, **params)
 
+    def with_constants(self, operands: Iterable[Tensor]) -> list[Tensor]:
+        """A tensor for each input, given one for each of `fed`."""
+        given = iter(operands)
+        return [constant(x.source) if x.is_constant else next(given) for x in self.inputs]
+
     def apply(self, *operands: Tensor) -> list[Tensor]:
         """Dispatch every step, on a tensor for each of `fed`. It gives what `bind`'s body does."""
-        given = iter(operands)
-        inputs = [constant(x.source) if x.is_constant else next(given) for x in self.inputs]
-        values: list[Any] = [None] * len(self.steps) + inputs[::-1]
-        for at in range(len(self.steps)):
-            values[at] = self.apply_step(at, values)
-        results = (*self.outputs, *(effect.value for effect in self.effects))
-        return [values[slot]._snapshot() for slot in results]
+        return [x._snapshot() for x in self.evaluate(self.with_constants(operands), self.dispatch)]
 
     # Looking
 
@@ -362,10 +358,9 @@ class Graph(Rewriting, Subgraph):
     def _probes(self) -> list[list[Call]]:
         """The calls at some other sizes. Rules take numbers, so this shows which lengths vary."""
         probes = []
-        fed = [self.inputs[~slot] for slot in self.fed]
         for factor, extra in ((0, 0), (0, 1), (1, 1), (2, 0), (64, 0)) if self.is_relaxed else ():
             specs = []
-            for each in fed:
+            for each in self.fed_inputs:
                 lengths = enumerate(each.spec.shape)
                 shape = [n * factor + extra if axis in each.free else n for axis, n in lengths]
                 specs.append(spec_of(tuple(shape), each.spec.dtype) if each.free else each.spec)
@@ -382,7 +377,3 @@ def as_result(names: Sequence[str], outputs: Sequence[Tensor]) -> Any:
     if names:
         return dict(zip(names, outputs, strict=True))
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-def has_user_code(body: Body) -> bool:
-    return any(call.has_user_code for call, _ in body.program.instructions)

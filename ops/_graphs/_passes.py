@@ -98,9 +98,11 @@ def _run_pass(function: Pass, graph: Graph) -> Graph:
 
 
 def _interface(graph: Graph) -> list[Any]:
-    fed = [graph.inputs[~slot] for slot in graph.fed]
     return [
-        [(each.spec.shape, each.spec.dtype, each.free, id(each.source)) for each in fed],
+        [
+            (each.spec.shape, each.spec.dtype, each.free, id(each.source))
+            for each in graph.fed_inputs
+        ],
         [(graph.specs[slot].shape, graph.specs[slot].dtype) for slot in graph.outputs],
         [graph.fed.index(effect.target) for effect in graph.effects],
     ]
@@ -108,14 +110,14 @@ def _interface(graph: Graph) -> list[Any]:
 
 def simplify(graph: Graph) -> Graph:
     """Merge equal steps, fold small constants and drop dead code, in a sweep each way."""
-    calls, needed = graph._traced_calls, graph.needed()
+    calls, needed = graph._traced_calls, graph.live()
     editor = Editor(graph)
     for slot in [~index for index in range(len(graph.inputs))]:
         if slot in needed:
             editor.keep_input(slot)
     seen: dict[Any, int] = {}
     budget = _MAX_FOLDED_IN_ALL
-    for at, (step, call) in enumerate(zip(graph.steps, calls, strict=True)):
+    for (at, step), call in zip(editor.old_steps(), calls, strict=True):
         if at in needed:
             step = step.moved(editor.moved.__getitem__)
             key = step[:3] if _is_pure(step) else at
@@ -128,7 +130,6 @@ def simplify(graph: Graph) -> Graph:
                     seen[key] = editor.add_input(Input(spec, value))
                     budget -= value.nbytes
             editor.moved[at] = seen[key]
-        editor.finish_step()
     return editor.graph()
 
 

@@ -16,7 +16,7 @@ import attrs
 from numpy import ndarray
 
 from ..._base import LOCK, strict_errstate
-from ..._ir import PART, Body, Kind, Op, Params, Spec
+from ..._ir import PART, Body, Call, Kind, Op, Params, Spec, Step
 from ..._queues import (
     Access,
     Ambient,
@@ -37,7 +37,6 @@ from .._core import (
     Unplaced,
     apply,
     apply_several,
-    constant,
     current_tracer,
     expire_views,
     new_node,
@@ -45,7 +44,7 @@ from .._core import (
 )
 from .._state import Variable
 from ..random import Generator, _next_key
-from ._graph import Effect, Graph, has_user_code
+from ._graph import Effect, Graph
 
 # The gradient of a whole call computes the call again. With steps dearer than this, it is cheaper
 # for a tape to follow them one by one.
@@ -86,17 +85,17 @@ class Routine:
 
     def __init__(self, graph: Graph, strict: bool = False) -> None:
         self.graph, self._strict = graph, strict
-        body, fed = graph.bind(), graph.fed
-        effects = graph.effects if strict else _lasting(graph.effects, body)
+        calls = graph._traced_calls
+        effects = graph.effects if strict else _lasting(graph.effects, calls)
         self._pure = attrs.evolve(detached(graph), effects=effects)
         rule = partial(body_of, self._pure)
-        self.op = Op(graph.name, Kind.COMPOSITE, rule=rule, user_code=has_user_code(body))
+        self.op = Op(graph.name, Kind.COMPOSITE, rule=rule, user_code=graph.has_user_code)
         self._count = len(graph.outputs)
-        self._sources = [graph.inputs[~slot].source for slot in fed]
+        self._sources = [each.source for each in graph.fed_inputs]
         self._places = [at for at, source in enumerate(self._sources) if source is None]
         self._draws = [at for at, x in enumerate(self._sources) if isinstance(x, Generator)]
         self._writes = bool(effects)
-        cost = sum(call.cost for call, _ in body.program.instructions)
+        cost = sum(call.cost for call in calls)
         self._is_light = cost < _LIGHT_STEP_NS * len(graph.steps) and not self.op.user_code
         self._accesses = _accesses(graph, effects)
         last = {x.position: x.writes[-1][1] for x in self._accesses if x.writes}
@@ -187,18 +186,23 @@ class Routine:
     def _inline(self, operands: list[Any]) -> Sequence[Tensor]:
         """Apply the steps one by one, so that they become part of the trace under way."""
         graph, fed = self.graph, dict(zip(self.graph.fed, operands, strict=True))
-        values: dict[int, Any] = {
-            ~index: constant(each.source) if each.is_constant else asarray(fed[~index])
-            for index, each in enumerate(graph.inputs)
-        }
+        inputs = graph.with_constants(map(asarray, operands))
+        values = {~index: tensor for index, tensor in enumerate(inputs)}
         effects = list(reversed(graph.effects))
-        for at in range(len(graph.steps) + 1):
-            while effects and effects[-1].after <= at:
+
+        def write_up_to(count: int) -> None:
+            while effects and effects[-1].after <= count:
                 target, value, _ = effects.pop()
                 fed[target].assign(values[value])
-            if at < len(graph.steps):
-                values[at] = graph.apply_step(at, values)
-        return [values[slot]._snapshot() for slot in graph.outputs]
+
+        def dispatch(at: int, step: Step, given: Sequence[Any]) -> Any:
+            write_up_to(at)
+            values[at] = graph.dispatch(at, step, given)
+            return values[at]
+
+        results = graph.evaluate(inputs, dispatch)
+        write_up_to(len(graph.steps))
+        return [tensor._snapshot() for tensor in results[: self._count]]
 
 
 def _picker(places: Collection[int]) -> Callable[[Any], Sequence[Any]]:
@@ -232,9 +236,8 @@ class _Launched:
         return False
 
 
-def _lasting(effects: Sequence[Effect], body: Body) -> tuple[Effect, ...]:
+def _lasting(effects: Sequence[Effect], calls: Sequence[Call]) -> tuple[Effect, ...]:
     """The writes that can be a variable's last: no other follows, or something may fail first."""
-    calls = [call for call, _ in body.program.instructions]
     fallible = [at for at, call in enumerate(calls) if not call.batchable and call.op is not PART]
     last = {(each.target, bisect.bisect_left(fallible, each.after)): each for each in effects}
     return tuple(sorted(last.values(), key=lambda effect: effect.after))

@@ -31,11 +31,10 @@ class GraphOffer:
         return self._bound(tuple(specs))
 
     def _bind(self, specs: tuple[Spec, ...]) -> tuple[Body, list[Spec]]:
-        graph, given = self._graph, iter(specs)
+        graph = self._graph
         if len(specs) != len(self._arguments):
             raise TypeError(f"{graph.name} takes the arguments {list(self._arguments)}")
-        fed = [graph.inputs[~slot] for slot in graph.fed]
-        body = graph.bind([next(given) if x.source is None else x.spec for x in fed])
+        body = graph.bind(graph.fed_specs(specs))
         return body, list(body.output.parts[: len(graph.outputs)])
 
     def __call__(self, arrays: Sequence[Array], executor: Executor) -> list[Array]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._base import Origin, numpy_errstate, strict_errstate, user_frame, user_line
 from ..._devices import bind
-from ..._ir import PART, Array, Call, Op, Params, Spec, Step, spec_like
+from ..._ir import Array, Op, Params, Spec, spec_like
 from ..._queues import enter, leave
 from .._core import (
     Example,
@@ -18,6 +18,7 @@ from .._core import (
     Symbol,
     Tensor,
     TraceFrame,
+    Tracer,
     apply,
     composite,
     current_tracer,
@@ -72,15 +73,14 @@ class Read:
         return is_same and (self._copy is None or same_array(self._value, self._copy))
 
 
-class GraphTracer:
+class GraphTracer(Tracer[Input]):
     """The interceptor at the bottom of the stack while a function, branch or loop is traced."""
 
     def __init__(self, name: str) -> None:
+        super().__init__()
         self.scope = TraceFrame(name)
         self.outer = graph_tracer()
         self.has_custom_gradient = False
-        self._inputs: list[Input] = []
-        self._steps: list[Step] = []
         self._effects: list[Effect] = []
         self.reads: dict[int, Read] = {} if self.outer is None else self.outer.reads
         self._arguments: dict[int, Tensor] = {}  # this and the next two go by ids
@@ -115,8 +115,7 @@ class GraphTracer:
         return variable
 
     def _add(self, given: Input) -> Symbol:
-        self._inputs.append(given)
-        return Symbol(-len(self._inputs), self.scope)
+        return Symbol(self.add_input(given), self.scope)
 
     def intercept(self, op: Op, operands: Sequence[Any], params: Params) -> Any:
         if numpy_errstate.get(None) is not self._errstate and strict_errstate():
@@ -133,15 +132,7 @@ class GraphTracer:
         frame = user_frame()
         origin = Origin(frame.f_code.co_filename, frame.f_lineno)
         note_applies_ops(frame.f_globals.get("__name__"))
-        result = self._record(call, tuple(slots), origin)
-        if not call.output.parts:
-            return result
-        parts = (bind(PART, (call.output,), (("index", i),)) for i in range(len(call.output.parts)))
-        return tuple([self._record(part, (result._source.slot,), origin) for part in parts])
-
-    def _record(self, call: Call, slots: tuple[int, ...], origin: Origin) -> Tensor:
-        self._steps.append(Step(call.op, tuple(call.attrs.items()), slots, origin))
-        return Tensor(Symbol(len(self._steps) - 1, self.scope, origin), call.output)
+        return self.add_call(call, slots, self.scope, origin)
 
     def _scalar(self, value: Array) -> int:
         key = spec_like(value), value.tobytes()
@@ -203,7 +194,7 @@ class GraphTracer:
         )
 
     def _replace(self, slot: int, source: Any) -> None:
-        self._inputs[~slot] = attrs.evolve(self._inputs[~slot], source=source)
+        self.inputs[~slot] = attrs.evolve(self.inputs[~slot], source=source)
 
     def key_from(self, generator: Generator) -> Tensor:
         return Tensor(self._add(Input(KEY_SPEC, generator)), KEY_SPEC)
@@ -228,7 +219,7 @@ class GraphTracer:
         first, latest = self.versions_of(variable)
         if latest is not first and variable.dtype.kind in "fc":
             call = bind(REREAD, (variable._spec,) * 2)
-            latest = self._record(call, (latest.slot, first.slot), user_line())._source
+            latest = self.add_call(call, (latest.slot, first.slot), self.scope, user_line())._source
         value._source = latest
 
     def write_variable(
@@ -238,14 +229,14 @@ class GraphTracer:
         old = Tensor(latest, variable._spec)
         latest = self.symbol(self.intercept(op, (old, *operands), params))
         self._versions[variable] = first, latest
-        self._effects.append(Effect(first.slot, latest.slot, len(self._steps)))
+        self._effects.append(Effect(first.slot, latest.slot, len(self.steps)))
         return latest
 
     def graph(self, outputs: tuple[int, ...]) -> Graph:
         """End the trace. A small captured tensor that nothing else holds becomes a constant."""
         self._made_here.clear()
-        for slot in range(-len(self._inputs), 0):
-            tensor = self._inputs[~slot].source
+        for slot in range(-len(self.inputs), 0):
+            tensor = self.inputs[~slot].source
             if type(tensor) is Tensor and _could_be_constant(tensor):
                 value, reference = tensor._source, weakref.ref(tensor)
                 self._replace(slot, value)
@@ -254,8 +245,8 @@ class GraphTracer:
                     self._replace(slot, alive)
         if self.outer is not None and self.has_custom_gradient:
             self.outer.has_custom_gradient = True
-        steps, effects = tuple(self._steps), tuple(self._effects)
-        return Graph(tuple(self._inputs), steps, outputs, effects, self.scope.name)
+        steps, effects = tuple(self.steps), tuple(self._effects)
+        return Graph(tuple(self.inputs), steps, outputs, effects, self.scope.name)
 
 
 def _could_be_constant(tensor: Tensor) -> bool:

@@ -166,10 +166,8 @@ def _loosened(key: tuple[Any, ...], axes: Iterator[tuple[int, ...]]) -> list[Any
 
 
 def _serves(graph: Graph, arguments: Sequence[Tensor]) -> bool:
-    given = iter(arguments)
-    fed = [graph.inputs[~slot] for slot in graph.fed]
     try:
-        graph.calls([next(given)._spec if x.source is None else x.spec for x in fed])
+        graph.calls(graph.fed_specs(tensor._spec for tensor in arguments))
     except Exception:
         return False  # tracing again finds another way, or raises at the line
     return True

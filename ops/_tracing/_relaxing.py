@@ -99,7 +99,7 @@ class RelaxedTracer(GraphTracer):
             condition = condition.moved(self._slot)
             if condition not in self._assumed:
                 self._assumed.add(condition)
-                self._steps.append(Step(GUARD, (("holds", condition),), (), user_line()))
+                self.steps.append(Step(GUARD, (("holds", condition),), (), user_line()))
         elif self.outer is not None and self.outer.scope.is_open:
             raise TypeError(f"{user_line()} uses a length from inside {self.scope.name}")
 
@@ -126,7 +126,7 @@ class RelaxedTracer(GraphTracer):
         if has_lengths:
             at = results[0]._source.slot - (type(result) is tuple)
             param_items = substitute(param_items, Length, lambda n: n.formula.moved(self._slot))
-            self._steps[at] = self._steps[at]._replace(params=param_items)
+            self.steps[at] = self.steps[at]._replace(params=param_items)
         shaped = [x._spec for x in operands if type(x) is Tensor and x.ndim]
         if is_free and op.kind is Kind.ELEMENTWISE and len(shaped) == 1:
             # The very same lengths, which saves guards when shapes are compared.

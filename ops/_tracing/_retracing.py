@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import attrs
 
 from ..._base import extend
-from ..._ir import Step
+from ..._ir import PART, Step
 from .._array import GUARD, asarray
 from .._core import Tensor, Unplaced
 from .._graphs import Effect, Graph, GraphMethods
@@ -32,39 +33,19 @@ class Retrace:
         with Unplaced(), self._tracer.recording():  # the steps say where they run
             yield
 
-    def steps(self, rule: Callable[..., Any] | None = None) -> Iterator[int]:
-        """Apply each step, or what `rule` gives for it, and yield its slot."""
-        made = self._tracer._steps
-        for at, step in enumerate(self._graph.steps):
-            self.values[at] = self._ruled(at, step, rule) if rule else None
-            if self.values[at] is None:
-                self.values[at] = self._graph.apply_step(at, self.values)
+    def run(self, apply: Callable[[int, Step, Sequence[Any]], Any]) -> None:
+        """Go through the steps. The ops that `apply` applies for one take its place."""
+        graph, made = self._graph, self._tracer.steps
+        inputs = [self.values[~index] for index in range(len(graph.inputs))]
+
+        def visit(at: int, step: Step, operands: Sequence[Any]) -> Any:
+            self.values[at] = apply(at, step, operands)
             for new in range(self._counts[-1], len(made)):
                 made[new] = made[new]._replace(origin=step.origin)
             self._counts.append(len(made))
-            yield at
+            return self.values[at]
 
-    def _ruled(self, at: int, step: Step, rule: Callable[..., Any]) -> Any:
-        operands, spec = [self.values[slot] for slot in step.operands], self._graph.specs[at]
-        if any(type(operand) is tuple for operand in operands):
-            return None
-        if step.op is GUARD:
-            return None
-        step = step._replace(params=self._graph.settings_of(at, self.values))
-        result = rule(step, *[operand._snapshot() for operand in operands])
-        if result is None:
-            return None
-        results = tuple(map(asarray, result if spec.parts else (result,)))
-        for tensor in results:
-            tensor._current()
-        have = [each._spec.example or each._spec for each in results]
-        want = list(spec.parts or (spec,))
-        if list(map(repr, have)) != list(map(repr, want)):
-            raise ValueError(
-                f"{self._graph.name_of(at)} is {want}, and cannot be replaced by {have}"
-            )
-        results = tuple(tensor._snapshot() for tensor in results)
-        return results if spec.parts else results[0]
+        graph.evaluate(inputs, visit)
 
     def graph(self, extra: Sequence[Tensor] = (), names: Sequence[str] = ()) -> Graph:
         """The new graph, with `extra` outputs. They get `names` if the others have names."""
@@ -95,12 +76,24 @@ class Retrace:
         return graph
 
 
-def retrace(graph: Graph, rule: Callable[..., Any]) -> Graph:
-    trace = Retrace(graph)
-    with trace.recording():
-        for _ in trace.steps(rule):
-            pass
-    return trace.graph()
+def _replace_step(
+    graph: Graph, rule: Callable[..., Any], at: int, step: Step, operands: Sequence[Any]
+) -> Any:
+    """What `rule` gives for a step, checked against what the step gives; or else the latter."""
+    is_internal = step.op is GUARD or step.op is PART
+    result = None if is_internal else rule(step, *[operand._snapshot() for operand in operands])
+    if result is None:
+        return graph.dispatch(at, step, operands)
+    spec = graph.specs[at]
+    results = tuple(map(asarray, result if spec.parts else (result,)))
+    for tensor in results:
+        tensor._current()
+    have = [each._spec.example or each._spec for each in results]
+    want = list(spec.parts or (spec,))
+    if list(map(repr, have)) != list(map(repr, want)):
+        raise ValueError(f"{graph.name_of(at)} is {want}, and cannot be replaced by {have}")
+    results = tuple(tensor._snapshot() for tensor in results)
+    return results if spec.parts else results[0]
 
 
 @extend(Graph)
@@ -110,4 +103,7 @@ class Rewriting(GraphMethods):
 
         Operands are traced tensors. The rule returns the step's new result, or None to keep it.
         """
-        return retrace(self, rule)
+        trace = Retrace(self)
+        with trace.recording():
+            trace.run(partial(_replace_step, self, rule))
+        return trace.graph()

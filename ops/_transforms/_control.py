@@ -43,7 +43,7 @@ from .._core import (
     apply_several,
     chosen_device,
 )
-from .._graphs import CALL, Graph, detached, has_user_code
+from .._graphs import CALL, Graph, detached
 from .._parallel import ParallelDevice
 from .._state import Variable, Write
 from .._tracing import GraphTracer, Guard, Trace, graph_tracer
@@ -227,7 +227,7 @@ class _Block:
 
     def conforms(self, specs: Any) -> bool:
         """Whether its results are like `specs`. If so, they take the order of the keys there."""
-        if sorted(_lowering_of(self.specs)) != sorted(_lowering_of(specs)):
+        if sorted(_structure_of(self.specs)) != sorted(_structure_of(specs)):
             return False
         slots = dict(zip((p for p, spec in walk(self.specs) if spec), self.outputs, strict=True))
         self.outputs = [slots[path] for path, spec in walk(specs) if spec]
@@ -246,7 +246,7 @@ def _packed(value: Any) -> Tensor:
 
 
 def _sources(graph: Graph) -> list[Any]:
-    return [graph.inputs[~slot].source for slot in graph.fed]
+    return [each.source for each in graph.fed_inputs]
 
 
 def _submit(
@@ -280,10 +280,9 @@ def _choose_form(
     sources: Sequence[Any],
     params: dict[str, Any],
 ) -> tuple[Op, dict[str, Any]]:
-    bodies = [graph.bind() for graph in graphs]
-    op = forms[any(map(has_user_code, bodies))]
+    op = forms[any(graph.has_user_code for graph in graphs)]
     specs = [x._spec for x in sources if isinstance(x, Tensor)]
-    calls = [call for body in bodies for call, _ in body.program.instructions]
+    calls = [call for graph in graphs for call in graph._traced_calls]
     if all(spec.device.is_host for spec in specs) and not any(call.off_host for call in calls):
         return op, params
     device = chosen_device(None, device_for(specs))
@@ -293,7 +292,7 @@ def _choose_form(
         if call.op.is_transfer
     ):  # with no collective, each component can go its own way
         return op, {name: substitute(x, Graph, _without_copies) for name, x in params.items()}
-    device = chosen_device(None, device_for([*specs, *bodies[-1].output.parts]))
+    device = chosen_device(None, device_for([*specs, *graphs[-1].bind().output.parts]))
     return forms[2], {**params, "device": device.name}
 
 
@@ -316,7 +315,7 @@ def _filled(specs: Any, results: Sequence[Tensor]) -> Any:
     return map_leaves(lambda spec: spec and next(remaining), specs)
 
 
-def _lowering_of(specs: Any) -> list[tuple[str, str]]:
+def _structure_of(specs: Any) -> list[tuple[str, str]]:
     return [
         (repr(path), repr(spec and placed(spec.example or spec, CPU))) for path, spec in walk(specs)
     ]

@@ -13,8 +13,8 @@ import pytest
 import trio
 
 import eagerly as eg
-from eagerly._ir._call import PART
 from eagerly._ir._op import registry
+from eagerly._ir._steps import PART
 from eagerly.ops._core._dispatch import apply
 from eagerly.ops._core._examples import Sampler
 

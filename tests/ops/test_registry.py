@@ -7,9 +7,9 @@ import pytest
 
 import eagerly as eg
 from eagerly._devices._binding import bind
-from eagerly._ir._call import PART
 from eagerly._ir._op import Kind, registry
 from eagerly._ir._spec import UNKNOWN, spec_like
+from eagerly._ir._steps import PART
 from eagerly.ops._core._dispatch import apply, constant
 from eagerly.ops._core._examples import Sampler
 

@@ -6,7 +6,7 @@ import pytest
 
 import eagerly as eg
 from eagerly._ir._spec import spec_of
-from eagerly.ops._core._decomposing import trace
+from eagerly.ops._core import trace
 
 
 def test_repr_shows_values_that_are_there():

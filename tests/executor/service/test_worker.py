@@ -75,7 +75,7 @@ def test_a_program_that_the_worker_forgot_is_sent_again(host, direct, monkeypatc
     x = eg.asarray(DATA, device=direct(host))
     for name in ["sin", "cos"] * 2:
         np.testing.assert_array_equal(getattr(eg, name)(x).numpy(), getattr(np, name)(DATA))
-    assert len(x.device.link.session._recipes) == 1
+    assert len(x.device.link.session._graphs) == 1
     assert len(sent(x.device, m.Run)) == 6
 
 
