@@ -4,6 +4,7 @@ from ._binding import bind
 from ._checks import COPIED_VIEWS, MAX_AXES, Subgraph, bind_untrusted, check_size
 from ._encoding import (
     MAX_NESTING,
+    RETIRED_OPS,
     decode_dtype,
     decode_slot,
     decode_step,

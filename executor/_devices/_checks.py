@@ -18,7 +18,7 @@ Form: TypeAlias = Callable[[Any], bool]
 MAX_AXES = 64  # NumPy's limit
 _MAX_ORDER = 4096  # of a difference, which is traced to as many steps
 
-COPIED_VIEWS = {"real": "real_view", "imag": "imag_view", "view_copy": "view"}
+COPIED_VIEWS = {"view_copy": "view"}
 """Ops that may copy, and the views that they stand for in the path of an assignment."""
 
 

@@ -24,6 +24,9 @@ _DTYPES = {dtype.name: dtype for dtype in map(np.dtype, _CODES.split())}
 with_subgraphs: dict[str, tuple[Op, Op]] = {}
 """The ops whose attributes are graphs: the form for built-in ops, and that for users' code."""
 
+RETIRED_OPS = {"real": "real_view", "imag": "imag_view"}
+"""Ops that only stored graphs have, each a packed copy of a view. No other op may take the name."""
+
 
 def _is_private(op: Op) -> bool:
     """Whether it means something only in this process: it takes an object, or names a device."""
@@ -81,6 +84,14 @@ def encode_step(step: Step, encode_graph: Callable[[Any], Any]) -> dict[str, Any
     return data
 
 
+def _current_link(link: Any) -> Any:
+    """In the path of an assignment, a retired op stands for its view."""
+    match link:
+        case [str(name), params]:
+            return [RETIRED_OPS.get(name, name), params]
+    return link
+
+
 def decode_step(
     data: Any, inputs: int, at: int, decode_graph: Callable[[Any, int], Any], depth: int = 0
 ) -> Step:
@@ -123,6 +134,8 @@ def decode_step(
     if "origin" in data:
         filename, lineno = data["origin"]
         origin = Origin(expect(filename, str, "a file name"), expect(lineno, int, "a line number"))
+    if type(params.get("path")) is list and name in registry and not registry[name].user_code:
+        params = {**params, "path": list(map(_current_link, params["path"]))}
     param_items = tuple([(key, decode(value, depth)) for key, value in params.items()])
     if name not in with_subgraphs:
         return Step(registry[name], param_items, tuple(operands), origin)

@@ -9,13 +9,10 @@ from ..._ir import Array, DType, Op, Shape, Spec, spec_of
 from .._core import (
     CHEAP,
     ELLIPSIS,
-    PACK,
     Example,
     Sampler,
     Tensor,
-    apply,
     as_dtype,
-    composite,
     opaque,
     take_view,
     view,
@@ -29,25 +26,19 @@ def complex_example(draw: Sampler) -> Example:
 
 
 def _part(name: str, index: int) -> Op:
-    take = getattr(np, name)
-
     def rule(x: Spec) -> tuple[Spec, int]:
         if x.dtype.kind != "c":
             raise TypeError(f"{name} takes a part of complex numbers, not of {x.dtype}")
         dtype = np.finfo(x.dtype).dtype
         return spec_of(x.shape, dtype, x.strides), index * dtype.itemsize
 
-    op = view(
+    return view(
         f"{name}_view",
-        take,
+        getattr(np, name),
         rule=rule,
         shortcut=lambda _: attrgetter(name),
         example=complex_example,
     )
-    # Saved graphs hold a packed copy under the plain name, and later steps rely on its layout.
-    packed = composite(name, reference=lambda x: take(x).copy(), example=complex_example)
-    packed(lambda x: apply(PACK, apply(op, x)))
-    return op
 
 
 REAL, IMAG = _part("real", 0), _part("imag", 1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._devices import RETIRED_OPS
 from ..._ir import DType, Kind, Op, Shape, Spec, register, registry
 from ._axes import int_tuple, reduced_shape
 from ._examples import Example, Sampler
@@ -30,7 +31,7 @@ _user_names: set[str] = set()
 
 
 def is_built_in(name: str) -> bool:
-    return name in registry and name not in _user_names
+    return name in RETIRED_OPS or (name in registry and name not in _user_names)
 
 
 def free_name(name: str) -> str:

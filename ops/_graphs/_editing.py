@@ -58,7 +58,9 @@ class Editor(GraphBuilder[Input]):
         return Graph(*parts, like.name, like.output_names, controls, self.labels)
 
 
-def refine(graph: Graph, slot: int, shape: Sequence[int | None]) -> Graph:
+def refine(graph: Graph, value: Value, shape: Sequence[int | None]) -> Graph:
+    """The graph in which `value` has the lengths in `shape` that are not None."""
+    slot = graph.slot_of(value)
     have = graph.spec_of(slot)
     want = TensorSpec(shape, have.dtype)
     pairs = list(zip(have.shape, want.shape, strict=False))
@@ -103,9 +105,15 @@ def extract(
     graph: Graph,
     inputs: Sequence[Value],
     outputs: Sequence[Value] | Mapping[str, Value],
-    controls: Sequence[Value],
-    name: str,
+    *,
+    controls: Sequence[Value] = (),
+    name: str | None = None,
 ) -> Graph:
+    """The function from `inputs` to `outputs`, which a mapping gives names.
+
+    `controls` are run as well: a step that may fail, or one whose result a variable is given. No
+    other write is kept.
+    """
     starts, kept = graph.slots_of(inputs), graph.slots_of(controls)
     ends = graph.slots_of(list(outputs.values()) if isinstance(outputs, Mapping) else outputs)
     effects = tuple(effect for effect in graph.effects if effect.value in kept)
@@ -130,7 +138,7 @@ def extract(
         elif at in needed and at not in editor.moved:
             editor.keep_step(at, graph.name_of(at))
     names = tuple(outputs) if isinstance(outputs, Mapping) else ()
-    extracted = editor.graph(Graph((), (), ends, effects, name, names, kept))
+    extracted = editor.graph(Graph((), (), ends, effects, name or graph.name, names, kept))
     extracted.check()
     return extracted
 
@@ -154,10 +162,18 @@ class Imported(NamedTuple):
 def import_graph(
     graph: Graph,
     other: Graph,
+    *,
     prefix: str,
-    input_map: Mapping[Value, Value],
-    returns: Sequence[Value] | None,
+    input_map: Mapping[Value, Value] | None = None,
+    returns: Sequence[Value] | None = None,
 ) -> Imported:
+    """This graph followed by the steps of `other`, whose names get `prefix/` in front.
+
+    Args:
+        input_map: For values of `other`, the values of this graph that stand in their place. The
+            arguments that it leaves out become further arguments.
+        returns: The values of `other` that become further outputs; by default, its outputs.
+    """
     if not prefix or any(name.startswith(f"{prefix}/") for name in graph.names):
         raise ValueError(f"the prefix {prefix!r} is empty, or {graph.name} already uses it")
     ends = other.outputs if returns is None else other.slots_of(returns)
@@ -165,7 +181,7 @@ def import_graph(
     editor.inputs, editor.steps = list(graph.inputs), list(graph.steps)
     editor.effects, editor.labels = list(graph.effects), dict(graph.labels)
     unused, guards = [], []
-    for key, value in input_map.items():
+    for key, value in (input_map or {}).items():
         slot = graph.slot_of(value)
         try:
             replaced = other.slot_of(key)

@@ -6,12 +6,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
 from ..._base import write_atomically
 from ..._devices import (
     MAX_AXES,
     MAX_NESTING,
+    RETIRED_OPS,
     bind_untrusted,
     check_size,
     decode_dtype,
@@ -21,9 +23,10 @@ from ..._devices import (
     expect,
 )
 from ..._ir import UNKNOWN, Array, Call, Op, ParamItems, Spec, Step, spec_like, spec_of
-from .._core import Tensor
+from .._core import PACK, Tensor
 from .._state import Variable
 from ..random import KEY_SPEC, Generator
+from ._editing import Editor
 from ._graph import Effect, Graph, Input
 
 FORMAT, VERSION = "eagerly.graph", 1
@@ -147,6 +150,25 @@ class _Writer:
         return data
 
 
+def _with_copies(graph: Graph, retired: Mapping[int, str]) -> Graph:
+    """Finish migrating the steps that had a retired op, and now have its view, by packing each.
+
+    Later steps rely on that layout. Slots shift, so every value is labelled with its old name.
+    """
+    if not all(0 <= effect.after <= len(graph.steps) for effect in graph.effects):
+        raise ValueError("a write is out of order")
+    labels = {at: f"{op}_{at}" for at, op in retired.items()}
+    editor = Editor(graph := attrs.evolve(graph, labels={**labels, **graph.labels}))
+    for index in range(len(graph.inputs)):
+        editor.keep_input(~index, graph.name_of(~index) if ~index in graph.labels else None)
+    for at, step in editor.old_steps():
+        editor.keep_step(at, None if at in retired else graph.name_of(at))
+        if at in retired:
+            copy = Step(PACK, (), (editor.moved[at],), step.origin)
+            editor.moved[at] = editor.add_step(copy, graph.name_of(at))
+    return editor.graph()
+
+
 class _Reader:
     def __init__(self, arrays: Mapping[str, Array], max_bytes: int) -> None:
         self._arrays, self._max_bytes = arrays, max_bytes
@@ -165,8 +187,11 @@ class _Reader:
         ):
             raise ValueError("only the outermost graph may have variables and generators")
         steps: list[Step] = []
+        retired: dict[int, str] = {}
         for at, step in enumerate(items("steps")):
             try:
+                if (op := expect(step, dict, "a step")["op"]) in tuple(RETIRED_OPS):  # any JSON
+                    retired[at], step = op, {**step, "op": RETIRED_OPS[op]}
                 steps.append(decode_step(step, len(inputs), at, self.graph, depth))
             except (ValueError, TypeError, LookupError) as error:
                 raise ValueError(f"step {at}: {_cause(error)}") from error
@@ -187,6 +212,7 @@ class _Reader:
             slots(items("controls")),
             {slots([slot])[0]: expect(name, str, "a name") for slot, name in items("labels")},
         )
+        graph = _with_copies(graph, retired) if retired else graph
         graph.check(self._bind)
         return graph
 

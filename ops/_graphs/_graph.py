@@ -241,7 +241,7 @@ class Graph(Rewriting, BareGraph, Subgraph):
                 raise ValueError(f"the write to {self.name_of(target)} is out of order")
             earliest = after
 
-    def live(self) -> set[int]:
+    def needed(self) -> set[int]:
         """The slots that matter: for results, as operands of a call, or because they can fail."""
         # At other sizes, any step's rule may raise.
         calls, is_relaxed = enumerate(self._traced_calls), self.is_relaxed

@@ -110,7 +110,7 @@ def _interface(graph: Graph) -> list[Any]:
 
 def simplify(graph: Graph) -> Graph:
     """Merge equal steps, fold small constants and drop dead code, in a sweep each way."""
-    calls, needed = graph._traced_calls, graph.live()
+    calls, needed = graph._traced_calls, graph.needed()
     editor = Editor(graph)
     for slot in [~index for index in range(len(graph.inputs))]:
         if slot in needed:

@@ -1,6 +1,6 @@
 """A graph as a worker offers it to its clients. The worker's threads run this."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -44,7 +44,3 @@ class GraphOffer:
             results = (results,)
         tensors = results.values() if isinstance(results, dict) else results
         return [np.asarray(tensor.numpy(), order="C") for tensor in tensors]
-
-
-def offers_of(graphs: Mapping[str, Graph]) -> dict[str, GraphOffer]:
-    return {name: GraphOffer(graph) for name, graph in graphs.items()}

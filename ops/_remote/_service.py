@@ -94,14 +94,14 @@ def serve(
 
     from ...service import _addresses, _server, _tokens
     from ...service._worker import Worker
-    from ._offers import offers_of
+    from ._offers import GraphOffer
 
     where = _addresses.Address.parse(address)
     _addresses.check_server_tls(where, tls)
     token, file = _tokens.for_server(token)
     if file is not None:
         _server.logger.info("the token is in %s", file)
-    worker = Worker(limits, offers_of(graphs or {}))
+    worker = Worker(limits, {name: GraphOffer(graph) for name, graph in (graphs or {}).items()})
     with ExitStack() as stack:
         if metrics is not None:
             require("prometheus_client", "metrics")

@@ -83,6 +83,36 @@ def test_files_of_earlier_releases_give_the_results_that_they_gave(path):
             np.testing.assert_allclose(got, want, 1e-7, 1e-9, err_msg=name, strict=True)
 
 
+def test_a_retired_op_becomes_a_view_and_a_copy_and_every_value_keeps_its_name(tmp_path):
+    steps = read(path := FIXTURES / "retired.safetensors")[0]["steps"]
+    for graph in (old := eg.Graph.load(path), reloaded(old, tmp_path)):
+        for at, step in enumerate(steps):
+            op = graph.steps[graph.slot_of(f"{step['op']}_{at}")].op.name
+            assert op == ("pack" if step["op"] in ("real", "imag") else step["op"])
+        assert graph(X[:2])["cond"].tolist() == X[1::-1].tolist()
+        assert graph.variables["total"].tolist() == (X[:2].sum(0) * 1.5).tolist()
+
+
+@pytest.mark.parametrize("after", [-1, 6, 99])
+def test_a_write_out_of_order_is_refused_beside_a_retired_op(tmp_path, after):
+    data, arrays = read(FIXTURES / "retired.safetensors")
+    data["effects"] = [[*data["effects"][0][:2], after]]
+    write(tmp_path / "graph", data, arrays)
+    with pytest.raises(ValueError, match="out of order"):
+        eg.Graph.load(tmp_path / "graph")
+
+
+def test_a_users_op_does_not_take_the_name_of_a_retired_one(tmp_path):
+    def real(x):
+        return x + 1
+
+    try:
+        graph = reloaded(eg.function(eg.define_op(real)).trace(X), tmp_path)
+    finally:
+        del registry["user.real"]
+    np.testing.assert_array_equal(graph(X), X + 1)
+
+
 def test_the_fixtures_cover_every_op_that_can_be_stored():
     graphs = map(eg.Graph.load, FIXTURES.glob("*.safetensors"))
     covered = {step.op.name for graph in graphs for step in graph.steps}
@@ -231,6 +261,7 @@ HUGE = {"formula": ["**", 10, {"formula": ["**", 10, 10]}]}
         ("broadcast_to", [-1], {"shape": [HUGE]}, "too large"),
         ("assign", [-1, -1], {"path": [["sort", []]], "key": []}, "attribute path"),
         ("write", [-1, -1], {"how": "define_op"}, "attribute how"),
+        ("real", [-1], {}, "complex numbers"),
         ("part", [-1], {"index": 0}, "several"),
         ("qr", [-1], {"complete": False}, "one array"),
     ],

@@ -8,7 +8,6 @@ import eagerly as eg
 from eagerly._devices._checks import bind_untrusted
 from eagerly._ir._op import registry
 from eagerly._ir._spec import spec_of
-from eagerly.ops._core._dispatch import apply
 
 Z = (np.arange(12.0) + 1j * np.arange(12.0, 24)).reshape(3, 4)
 
@@ -92,20 +91,6 @@ def test_bits_have_no_gradient():
     assert eg.grad(lambda x: x.view("f4").sum() + x.sum())(np.ones(2)).tolist() == [1, 1]
     with pytest.raises(NotImplementedError, match="view as float32 has no gradient"):
         eg.grad(write)(np.ones(2))
-
-
-def test_the_parts_in_a_saved_graph_stay_packed_and_can_be_written_through(tmp_path):
-    def program(z):
-        write = {"key": (0,), "path": (("reshape", (("shape", (12,)),)),)}
-        packed = apply(registry["real"], z.T) * 2
-        through = {"key": (0,), "path": (("imag", ()),)}
-        assign = registry["assign"]
-        return apply(assign, packed, -1, **write), apply(assign, z, np.array(7.0), **through)
-
-    eg.function(program).trace(Z).save(tmp_path / "graph")
-    doubled, written = eg.Graph.load(tmp_path / "graph")(Z)
-    assert doubled.numpy().ravel().tolist() == [-1, *(Z.T.real * 2).ravel()[1:]]
-    assert written.imag.tolist() == [[7] * 4, *Z.imag[1:].tolist()]
 
 
 def test_a_view_from_outside_must_be_aligned_and_inside_its_operand():
