@@ -85,7 +85,7 @@ class Accumulator(Recorder):
                 with Unplaced():
                     found = _push_forward(derivative, op, operands, tangents, params, result)
             except (NotImplementedError, LostGradientError) as missing:
-                # It is no mistake until this tangent is asked for.
+                # The error is raised only if this tangent is asked for.
                 found = [NotImplementedError(*missing.args)] * len(results)
         noted = sum(1 << at for at, note in enumerate(notes) if note is not None)
         reached = derivative.reaches(**params) if derivative.reaches else [noted] * len(results)

@@ -51,7 +51,7 @@ class BareGraph:
         """The steps that have a `SizeExpr` among their attributes."""
         return ()
 
-    def reads(self) -> list[tuple[int, ...]]:
+    def _reads(self) -> list[tuple[int, ...]]:
         """For each step, the slots whose values or lengths it needs."""
         reads = [step.operands for step in self.steps]
         for at in self.size_dependent:
@@ -82,7 +82,7 @@ class BareGraph:
     @cached_property
     def _schedule(self) -> list[tuple[int, Step, list[int]]]:
         """Each step, with the slots that it is the last to read."""
-        reads = self.reads()
+        reads = self._reads()
         last_uses = {slot: at for at, slots in enumerate(reads) for slot in slots}
         last_uses |= dict.fromkeys(self.results, len(reads))
         return [

@@ -240,7 +240,7 @@ def flatten(program: Program, share: bool = False) -> Flat:
             here, body = [moved[slot] for slot in slots], call.body
             if here and type(here[0]) is tuple:  # it takes one result of a body that was spliced
                 moved[at] = here[0][call.attrs["index"]]
-            elif body is None or (body.origins and not call.batchable):  # which names its own lines
+            elif body is None or (body.origins and not call.batchable):  # it reports its own errors
                 moved[at] = add((call, tuple(here)), at if source is None else source)
             else:
                 here += map(add_constant, body.constants, body.program.inputs[len(here) :])

@@ -1,7 +1,7 @@
-"""Programs as they travel, and running one that came from a client.
+"""Encoding a program as a script, and binding and running a script from a client.
 
 A script has no shapes. The worker binds it to the specs of the arrays that it really holds, so no
-length, stride or offset that reaches the engine is a client's word.
+length, stride or offset that reaches the engine comes from the client.
 """
 
 import itertools
@@ -148,7 +148,7 @@ class ClientGraph:
             value = call.run(*operands)
             return value, list(map(ledger.hold, arrays_in([value])))
 
-        _room = ledger.reserve(ENTRY_BYTES * len(self._graph.outputs))
+        _reserved = ledger.reserve(ENTRY_BYTES * len(self._graph.outputs))
         return [value for value, _ in self._graph.evaluate([(x, None) for x in inputs], run)]
 
 

@@ -29,9 +29,9 @@ from ._messages import Answer
 from ._scripts import ClientGraph, arrays_in
 from ._variables import Variables
 
-_QUICK_NS = 1e6  # shorter work takes no turn, and is not worth a thread
+_QUICK_NS = 1e6  # shorter work needs no compute slot, and is not worth a thread
 _QUICK_INPUTS = 4096
-_MIN_TURNS = 4
+_MIN_COMPUTE_SLOTS = 4
 
 
 class Offer(Protocol):
@@ -85,7 +85,7 @@ class Worker:
         )
 
 
-class _NotQuickError(Exception):
+class _WouldBlockError(Exception):
     pass
 
 
@@ -99,7 +99,7 @@ class Session:
         self._graphs: OrderedDict[int, ClientGraph] = OrderedDict()
         self._ids, self._started, self._closed = itertools.count(1), time.monotonic(), False
         # The system shares the cores among threads, so each client gets equally many.
-        self._turns = threading.Semaphore(max(cpu.num_threads(), _MIN_TURNS))
+        self._compute_slots = threading.Semaphore(max(cpu.num_threads(), _MIN_COMPUTE_SLOTS))
         self._calls: set[Executor] = set()  # one for each call of a graph that is under way
         self.counts: Counter[str] = Counter()
 
@@ -114,13 +114,13 @@ class Session:
 
     def handle(self, request: m.AnyRequest, payload: m.Payload = None) -> Answer:
         """Carry out a request. It may block, and never raises. It keeps the payload uncopied."""
-        answer = self._answer(request, payload, patient=True)
+        answer = self._answer(request, payload, may_block=True)
         assert answer is not None
         return answer
 
     def handle_nowait(self, request: m.AnyRequest) -> Answer | None:
         """`handle`, or None, with nothing done, if that might take long."""
-        return self._answer(request, None, patient=False)
+        return self._answer(request, None, may_block=False)
 
     def close(self) -> None:
         """Free everything. Batches that have not started never will, and loops stop."""
@@ -138,11 +138,11 @@ class Session:
         seconds, nbytes = time.monotonic() - self._started, self._ledger.used
         return m.ClientReport(self.number, self.name, seconds, len(self._values), nbytes, *counts)
 
-    def _answer(self, request: m.AnyRequest, payload: m.Payload, patient: bool) -> Answer | None:
+    def _answer(self, request: m.AnyRequest, payload: m.Payload, may_block: bool) -> Answer | None:
         self._free(request)
         try:
-            answer = quiet().run(in_default_mode, self._dispatch, request, payload, patient)
-        except _NotQuickError:
+            answer = quiet().run(in_default_mode, self._dispatch, request, payload, may_block)
+        except _WouldBlockError:
             return None
         except BaseException as error:  # an operator's op may raise anything
             answer = self._failed(error), None
@@ -157,18 +157,18 @@ class Session:
         for key in request.free:
             self._values.pop(key, None)
 
-    def _dispatch(self, request: m.AnyRequest, payload: m.Payload, patient: bool) -> Answer:
+    def _dispatch(self, request: m.AnyRequest, payload: m.Payload, may_block: bool) -> Answer:
         match request:
             case m.Run():
-                return self._run(request, patient), None
+                return self._run(request, may_block), None
             case m.Get():
-                return self._get(request, patient)
+                return self._get(request, may_block)
             case m.Put():
                 return self._put(request, payload), None
             case m.Free():
                 return m.Done(), None
-            case _ if not patient:
-                raise _NotQuickError
+            case _ if not may_block:
+                raise _WouldBlockError
             case m.UseVariable():
                 return self._use_variable(request), None
             case m.DescribeGraph():
@@ -205,36 +205,36 @@ class Session:
 
     def _put(self, request: m.Put, payload: m.Payload) -> m.Done:
         array = m.array_of(b"" if payload is None else payload, request.dtype, request.shape)
-        _room = self._ledger.reserve(self._checked(spec_like(array)).nbytes or 1)
+        _reserved = self._ledger.reserve(self._checked(spec_like(array)).nbytes or 1)
         return self._keep([array])
 
-    def _get(self, request: m.Get, patient: bool) -> Answer:
+    def _get(self, request: m.Get, may_block: bool) -> Answer:
         array, spec, charge = self._operand(request.value)
         if not spec.contiguous:
-            if not patient and spec.nbytes > _QUICK_NS / 4:
-                raise _NotQuickError
+            if not may_block and spec.nbytes > _QUICK_NS / 4:
+                raise _WouldBlockError
             charge = self._ledger.reserve(spec.nbytes)
         payload = m.payload_of(array).view(_Counted)
         payload.charge = charge
         return m.Done(shapes=[spec.shape]), payload
 
-    def _run(self, request: m.Run, patient: bool) -> m.Reply:
-        if not patient and (request.script is not None or len(request.inputs) > _QUICK_INPUTS):
-            raise _NotQuickError
+    def _run(self, request: m.Run, may_block: bool) -> m.Reply:
+        if not may_block and (request.script is not None or len(request.inputs) > _QUICK_INPUTS):
+            raise _WouldBlockError
         graph = self._graph_for(request)
         if graph is None:
             return m.Forgotten()
         inputs = list(map(self._operand, request.inputs))
         arrays, specs = [x.array for x in inputs], tuple([x.spec for x in inputs])
-        bound = graph.bind(specs) if patient else graph.bound_already(specs)
-        if bound is None or not (patient or max(bound.cost, graph.last_ns / 4) < _QUICK_NS):
-            raise _NotQuickError
-        with self._turn(bound.cost) as threads:
+        bound = graph.bind(specs) if may_block else graph.bound_already(specs)
+        if bound is None or not (may_block or max(bound.cost, graph.last_ns / 4) < _QUICK_NS):
+            raise _WouldBlockError
+        with self._compute_slot(bound.cost) as threads:
             if bound.program is None or request.errstate:
                 errstate: Any = request.errstate or {}
                 with np.errstate(**errstate):
                     return self._keep(arrays_in(graph.run_stepwise(arrays, self._ledger)))
-            _room, start = self._ledger.reserve(bound.nbytes), time.perf_counter_ns()
+            _reserved, start = self._ledger.reserve(bound.nbytes), time.perf_counter_ns()
             try:
                 return self._keep(arrays_in(cpu.run(bound.program, arrays, threads)[0]))
             finally:
@@ -256,14 +256,14 @@ class Session:
             return new or graphs[key]
 
     @contextmanager
-    def _turn(self, cost: float) -> Iterator[int]:
+    def _compute_slot(self, cost: float) -> Iterator[int]:
         """Wait until this client may compute. Gives the number of threads to use."""
         if cost < _QUICK_NS:
             yield max(cpu.num_threads() - self._worker.counts["running"], 1)
             return
         count = self._worker.count
         count("waiting", 1, self)
-        with self._turns:
+        with self._compute_slots:
             count("waiting", -1, self)
             if self._closed:
                 raise ConnectionError("the client has gone")
@@ -282,8 +282,8 @@ class Session:
         if request.action == "delete":
             variables.delete(name)
             return m.Done()
-        # First, so that no write both happens and fails.
-        _room = self._ledger.reserve(variables.read(name).spec.nbytes or 1)
+        # Reserved first, so that a write cannot be made and then fail for lack of memory.
+        _reserved = self._ledger.reserve(variables.read(name).spec.nbytes or 1)
         if request.action == "read":
             return self._keep([variables.read(name).array])
         if operand is None:
@@ -309,9 +309,9 @@ class Session:
         copies = [spec for spec in (*results, *(x.spec for x in inputs)) if not spec.contiguous]
         self._calls.add(executor := Executor("served graph", mode="sync"))
         try:
-            with self._turn(np.inf):
+            with self._compute_slot(np.inf):
                 nbytes = peak_bytes(body.program) + sum(spec.nbytes for spec in copies)
-                _room = self._ledger.reserve(nbytes)
+                _reserved = self._ledger.reserve(nbytes)
                 return self._keep(offer([np.asarray(x.array, order="C") for x in inputs], executor))
         finally:
             self._calls.remove(executor)

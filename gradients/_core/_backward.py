@@ -48,9 +48,9 @@ class Tape(Recorder):
         self.annotate(tensor, record)
 
     def read_elsewhere(self, variable: Any, value: Tensor) -> None:
-        is_stranger = variable not in self.variables or variable in self.only_read_elsewhere
+        is_unread_here = variable not in self.variables or variable in self.only_read_elsewhere
         super().read_elsewhere(variable, value)
-        if is_stranger and variable in self.variables:
+        if is_unread_here and variable in self.variables:
             self.only_read_elsewhere.add(variable)
 
     def record(
@@ -88,7 +88,7 @@ class Tape(Recorder):
         for index, part in enumerate(result):
             if part._spec.dtype.kind in "fc":
                 self.annotate(part, Record(None, (record,), (whole,), (), index))
-        # Higher orders need the history of each, even of one that the user drops. That is a cycle.
+        # Higher orders need each result's history, even if the user drops it, despite the cycle.
         record.out = tuple([part._snapshot() if plan.keeps_out else None for part in result])
 
     def backward(

@@ -34,10 +34,10 @@ class EagerTracer(Recorder, GraphBuilder[Any]):
         return slot  # type: ignore[no-any-return]
 
     def read_variable(self, variable: Tensor, tensor: Tensor) -> None:
-        """A read comes from outside, so a replay sees the same value."""
+        """A read is an input of the graph, so recomputing sees the same value."""
 
     def start(self) -> None:
-        enter(self, self._join)  # it is no concern of other threads
+        enter(self, self._join)  # unlike a tape, it ignores other threads' ops
 
     def convert(self, value: Tensor, how: str) -> bool:
         if self.converted is not None:

@@ -36,9 +36,9 @@ _MIN_PRUNE_AT = 256
 
 
 class LostGradientError(TypeError):
-    def __init__(self, deed: str) -> None:
+    def __init__(self, action: str) -> None:
         super().__init__(
-            f"a tape follows a tensor, but {line_outside_libraries()} {deed}, where its gradient "
+            f"a tape follows a tensor, but {line_outside_libraries()} {action}, where its gradient "
             "would be lost; use eagerly's ops in the tape's block, or make it a constant with "
             "`eg.stop_gradient`, `.numpy()` or `.item()`"
         )
@@ -67,7 +67,7 @@ class Fence:
 
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
-        self.followed: dict[int, History] = {}  # by id: those whose notes have been taken back
+        self.followed: dict[int, History] = {}  # by id: those that the recorder has released
 
     def fence(self) -> "Fence":
         return self
@@ -157,7 +157,7 @@ class Recorder:
         return fence
 
     def take_histories(self) -> list[History]:
-        """All that it has notes on, which it is about to take back."""
+        """The histories that it has notes on. The caller removes those notes."""
         references, self.histories = self.histories, []
         histories = [history for reference in references if (history := reference())]
         for fence in self._fences or ():
@@ -185,7 +185,7 @@ class Recorder:
         return None if history is None else history.get(self)
 
     def follow(self, tensor: Tensor, note: Any) -> None:
-        """Start from `tensor`. The views that it has already are taken again, and so follow it."""
+        """Start following `tensor`. Its existing views expire, so that they are followed too."""
         for view in live_views(tensor):
             if not is_watched_apart(view, tensor):
                 view._source = STALE
@@ -210,7 +210,7 @@ class Recorder:
         return history
 
     def release(self) -> None:
-        """Take back every note."""
+        """Remove its note from every history."""
         for history in self.take_histories():
             history.pop(self, None)
 

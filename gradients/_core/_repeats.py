@@ -105,19 +105,19 @@ def _trace(
 
     def backward(*symbols: Tensor) -> list[Tensor]:
         remaining = iter(symbols)
-        twins: dict[Record | None, Record] = {source: Record() for source in sources}
+        copies: dict[Record | None, Record] = {source: Record() for source in sources}
         for record, _ in steps:
             saved = record.out, *record.operands
             out, *operands = [next(remaining) if type(x) is Tensor else x for x in saved]
-            parents = list(map(twins.get, record.parents))
-            twins[record] = Record(record.derivative, parents, (), operands, record.attrs, out)
-        twin_steps: Records = [(twins[record], None) for record, _ in steps]
-        twin_seeds = [(twins.get(record) or Record(), next(remaining)) for record, _ in seeds]
-        found = walk(twin_steps, twin_seeds, [twins[source] for source in sources], True)
+            parents = list(map(copies.get, record.parents))
+            copies[record] = Record(record.derivative, parents, (), operands, record.attrs, out)
+        copied_steps: Records = [(copies[record], None) for record, _ in steps]
+        copied_seeds = [(copies.get(record) or Record(), next(remaining)) for record, _ in seeds]
+        found = walk(copied_steps, copied_seeds, [copies[source] for source in sources], True)
         outputs: list[Tensor] = []
         for at, source in enumerate(sources):
-            if twins[source] in found:
-                gradient = found[twins[source]]
+            if copies[source] in found:
+                gradient = found[copies[source]]
                 results[at] = None if gradient is None else len(outputs)
                 outputs += [] if gradient is None else [gradient]
         return outputs or [symbols[-1]]  # an op needs a result, even if all gradients are zero

@@ -13,7 +13,7 @@ from ._table import Derivative, describe
 
 @lru_cache(maxsize=256)
 def stand_in(op: Op) -> Derivative:
-    """Lacking a rule is no mistake until the gradient is asked for."""
+    """For an op with no rule. It raises, or differentiates a composite, only when it is used."""
 
     def missing() -> None:
         remedy = "give it one with `define_gradient`, or " if op.user_code else ""

@@ -20,7 +20,7 @@ from ._symbols import SizeTracer
 relaxed_traces: list[SizeTracer] = []
 """Those under way, in any thread. While there is none, wrappers need not look for lengths."""
 
-_MAX_TERMS = 48  # so that a loop over a length cannot make a formula that takes long
+_MAX_TERMS = 48  # bounds the size of a formula that a Python loop builds
 _OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 
 
@@ -32,7 +32,7 @@ class Length:
     def __init__(self, value: Any, formula: SizeExpr, tracer: SizeTracer, terms: int = 1):
         self.value, self.formula, self.tracer, self.terms = value, formula, tracer, terms
 
-    # Not a subclass of int, whose value C code would read without telling.
+    # Not a subclass of int, since C code would read its value and leave no guard.
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.value)
@@ -66,7 +66,7 @@ class Length:
 
     def __hash__(self) -> int:
         if sys._getframe(1).f_globals.get("__package__") in OUR_PACKAGES:
-            # Our caches must never give a call with plain integers what was made of a length.
+            # Differs from the plain integer's, so that our caches keep the two apart.
             return hash((self.tracer.scope, self.value))
         return hash(self.fixed())
 

@@ -12,7 +12,7 @@ from ..._queues import ambient
 _ambient_now = ambient.get
 
 open_traces: set["TraceFrame"] = set()
-"""On any thread. While there is none, a read need not ask whether it is being traced."""
+"""Those open on any thread. While it is empty, reading a tensor skips the check for a tracer."""
 
 
 @attrs.define(eq=False)

@@ -1,4 +1,4 @@
-"""Making graphs of graphs: refining, extracting and importing."""
+"""Making graphs of graphs. `refine`, `extract` and `import_graph` become methods of `Graph`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -58,27 +58,26 @@ class Editor(GraphBuilder[Input]):
         return Graph(*parts, like.name, like.output_names, controls, self.labels)
 
 
-def refine(graph: Graph, value: Value, shape: Sequence[int | None]) -> Graph:
+def refine(self: Graph, value: Value, shape: Sequence[int | None]) -> Graph:
     """The graph in which `value` has the lengths in `shape` that are not None."""
-    slot = graph.slot_of(value)
-    have = graph.spec_of(slot)
+    slot = self.slot_of(value)
+    have = self.spec_of(slot)
     want = TensorSpec(shape, have.dtype)
     pairs = list(zip(have.shape, want.shape, strict=False))
-    conflict = f"{graph.name_of(slot)} is {have}, which conflicts with {want}"
+    conflict = f"{self.name_of(slot)} is {have}, which conflicts with {want}"
     if len(have.shape) != len(want.shape) or any(None not in p and p[0] != p[1] for p in pairs):
         raise ValueError(conflict)
     news = {axis: new for axis, (old, new) in enumerate(pairs) if old is None and new is not None}
-    if news and not graph.specs[slot].known:
-        raise ValueError(f"the lengths of {graph.name_of(slot)} depend on data")
-    resized = {graph.specs[slot].shape[axis]: n for axis, n in news.items()}
-    if slot >= 0:
-        equalities = [SizeExpr("==", SizeExpr(LENGTH, slot, axis), n) for axis, n in news.items()]
-        guards = [Step(GUARD, (("holds", each),), ()) for each in equalities]
-        graph = attrs.evolve(graph, steps=(*graph.steps, *guards))
-    # The sizes at which the graph is held must now agree. Equal ones likely go together.
+    if news and not self.specs[slot].known:
+        raise ValueError(f"the lengths of {self.name_of(slot)} depend on data")
+    resized = {self.specs[slot].shape[axis]: n for axis, n in news.items()}
+    equalities = [SizeExpr("==", SizeExpr(LENGTH, slot, axis), n) for axis, n in news.items()]
+    guards = [Step(GUARD, (("holds", each),), ()) for each in equalities] if slot >= 0 else []
+    # The traced sizes must satisfy the new shape. If changing this value's alone fails, change
+    # every free length that was equal to one of them.
     errors = []
     for together in (False, True):
-        inputs = list(graph.inputs)
+        inputs = list(self.inputs)
         for index, each in enumerate(inputs):
             if each.free:
                 lengths = enumerate(each.spec.shape)
@@ -91,7 +90,7 @@ def refine(graph: Graph, value: Value, shape: Sequence[int | None]) -> Graph:
                 )
                 free = tuple(axis for axis in each.free if axis not in fixed)
                 inputs[index] = attrs.evolve(each, spec=spec, free=free)
-        refined = attrs.evolve(graph, inputs=tuple(inputs))
+        refined = attrs.evolve(self, inputs=tuple(inputs), steps=(*self.steps, *guards))
         try:
             refined.check()
         except (ValueError, IndexError) as error:
@@ -102,7 +101,7 @@ def refine(graph: Graph, value: Value, shape: Sequence[int | None]) -> Graph:
 
 
 def extract(
-    graph: Graph,
+    self: Graph,
     inputs: Sequence[Value],
     outputs: Sequence[Value] | Mapping[str, Value],
     *,
@@ -114,31 +113,31 @@ def extract(
     `controls` are run as well: a step that may fail, or one whose result a variable is given. No
     other write is kept.
     """
-    starts, kept = graph.slots_of(inputs), graph.slots_of(controls)
-    ends = graph.slots_of(list(outputs.values()) if isinstance(outputs, Mapping) else outputs)
-    effects = tuple(effect for effect in graph.effects if effect.value in kept)
-    editor = Editor(graph)
+    starts, kept = self.slots_of(inputs), self.slots_of(controls)
+    ends = self.slots_of(list(outputs.values()) if isinstance(outputs, Mapping) else outputs)
+    effects = tuple(effect for effect in self.effects if effect.value in kept)
+    editor = Editor(self)
     for slot in starts:
         if slot in editor.moved:
-            raise ValueError(f"{graph.name_of(slot)} is among the inputs twice")
-        free = graph.spec_of(slot).free
-        spec = spec_of(graph.specs[slot].shape, graph.specs[slot].dtype)
-        editor.moved[slot] = editor.add_input(Input(spec, None, graph.name_of(slot), free))
-    reads = [() if at in editor.moved else slots for at, slots in enumerate(graph.reads())]
+            raise ValueError(f"{self.name_of(slot)} is among the inputs twice")
+        free = self.spec_of(slot).free
+        spec = spec_of(self.specs[slot].shape, self.specs[slot].dtype)
+        editor.moved[slot] = editor.add_input(Input(spec, None, self.name_of(slot), free))
+    reads = [() if at in editor.moved else slots for at, slots in enumerate(self._reads())]
     needed = live_slots(reads, [*ends, *kept, *(effect.target for effect in effects)])
     for slot in sorted((slot for slot in needed - {*starts} if slot < 0), reverse=True):
-        if graph.inputs[~slot].source is None:
+        if self.inputs[~slot].source is None:
             raise ValueError(
-                f"the outputs need {graph.name_of(slot)}, which is not among the inputs"
+                f"the outputs need {self.name_of(slot)}, which is not among the inputs"
             )
-        editor.keep_input(slot, graph.name_of(slot))
+        editor.keep_input(slot, self.name_of(slot))
     for at, step in editor.old_steps():
-        if step.op is GUARD and graph.is_relaxed:
+        if step.op is GUARD and self.is_relaxed:
             _keep_guard(editor, at, needed)
         elif at in needed and at not in editor.moved:
-            editor.keep_step(at, graph.name_of(at))
+            editor.keep_step(at, self.name_of(at))
     names = tuple(outputs) if isinstance(outputs, Mapping) else ()
-    extracted = editor.graph(Graph((), (), ends, effects, name or graph.name, names, kept))
+    extracted = editor.graph(Graph((), (), ends, effects, name or self.name, names, kept))
     extracted.check()
     return extracted
 
@@ -160,7 +159,7 @@ class Imported(NamedTuple):
 
 
 def import_graph(
-    graph: Graph,
+    self: Graph,
     other: Graph,
     *,
     prefix: str,
@@ -174,23 +173,23 @@ def import_graph(
             arguments that it leaves out become further arguments.
         returns: The values of `other` that become further outputs; by default, its outputs.
     """
-    if not prefix or any(name.startswith(f"{prefix}/") for name in graph.names):
-        raise ValueError(f"the prefix {prefix!r} is empty, or {graph.name} already uses it")
+    if not prefix or any(name.startswith(f"{prefix}/") for name in self.names):
+        raise ValueError(f"the prefix {prefix!r} is empty, or {self.name} already uses it")
     ends = other.outputs if returns is None else other.slots_of(returns)
     editor = Editor(other)
-    editor.inputs, editor.steps = list(graph.inputs), list(graph.steps)
-    editor.effects, editor.labels = list(graph.effects), dict(graph.labels)
+    editor.inputs, editor.steps = list(self.inputs), list(self.steps)
+    editor.effects, editor.labels = list(self.effects), dict(self.labels)
     unused, guards = [], []
     for key, value in (input_map or {}).items():
-        slot = graph.slot_of(value)
+        slot = self.slot_of(value)
         try:
             replaced = other.slot_of(key)
         except KeyError:
             unused.append(key)
             continue
-        want, have = other.spec_of(replaced), graph.spec_of(slot)
-        if not want.admits(graph.specs[slot]):
-            raise ValueError(f"{other.name_of(key)} is {want}, but {graph.name_of(slot)} is {have}")
+        want, have = other.spec_of(replaced), self.spec_of(slot)
+        if not want.admits(self.specs[slot]):
+            raise ValueError(f"{other.name_of(key)} is {want}, but {self.name_of(slot)} is {have}")
         if any(effect.target == replaced for effect in other.effects):
             raise ValueError(f"{other.name} writes to {other.name_of(key)}, so it cannot be mapped")
         for axis in have.free:
@@ -200,8 +199,8 @@ def import_graph(
     for guard in guards:
         editor.add_step(Step(GUARD, (("holds", guard),), ()))
     # A variable that both use is one input, and the imported steps see what was written to it.
-    variables = {id(variable): graph.names[name] for name, variable in graph.variables.items()}
-    latest, targets = {effect.target: effect.value for effect in graph.effects}, {}
+    variables = {id(variable): self.names[name] for name, variable in self.variables.items()}
+    latest, targets = {effect.target: effect.value for effect in self.effects}, {}
     for index, each in enumerate(other.inputs):
         if ~index in editor.moved:
             continue
@@ -213,16 +212,16 @@ def import_graph(
         if at not in editor.moved:
             editor.keep_step(at, f"{prefix}/{other.name_of(at)}")
     added = tuple(editor.moved[slot] for slot in ends)
-    controls = (*graph.controls, *(editor.moved[slot] for slot in other.controls))
+    controls = (*self.controls, *(editor.moved[slot] for slot in other.controls))
     editor.keep_effects(other.effects)
-    for index, effect in enumerate(other.effects, len(graph.effects)):
+    for index, effect in enumerate(other.effects, len(self.effects)):
         if effect.target in targets:
             editor.effects[index] = editor.effects[index]._replace(target=targets[effect.target])
-    names = graph.output_names and (
-        *graph.output_names,
+    names = self.output_names and (
+        *self.output_names,
         *(f"{prefix}/{other.name_of(slot)}" for slot in ends),
     )
-    parts = tuple(editor.inputs), tuple(editor.steps), graph.outputs + added, tuple(editor.effects)
-    joined = Graph(*parts, graph.name, names, controls, editor.labels)
+    parts = tuple(editor.inputs), tuple(editor.steps), self.outputs + added, tuple(editor.effects)
+    joined = Graph(*parts, self.name, names, controls, editor.labels)
     joined.check()
     return Imported(joined, tuple(map(joined.name_of, added)), tuple(unused))

@@ -113,7 +113,7 @@ class Graph(Rewriting, BareGraph, Subgraph):
     def fed_inputs(self) -> list[Input]:
         return [each for each in self.inputs if not each.is_constant]
 
-    def fed_specs(self, arguments: Iterable[Spec]) -> list[Spec]:
+    def _fed_specs(self, arguments: Iterable[Spec]) -> list[Spec]:
         """The spec of each of `fed`, for a call with these arguments."""
         given = iter(arguments)
         return [next(given) if each.source is None else each.spec for each in self.fed_inputs]
@@ -175,7 +175,7 @@ class Graph(Rewriting, BareGraph, Subgraph):
             old, new = known[target], known[value]
             if new.known:
                 fits = (new.shape, new.dtype, new.strides) == (old.shape, old.dtype, old.strides)
-            else:  # these ops give what their first operand is
+            else:  # these two ops keep the spec of their first operand
                 op, _, operands, _ = self.steps[value]
                 fits = op.name in ("write", "assign") and (target, operands[0]) in versions
             if not fits:
@@ -222,7 +222,7 @@ class Graph(Rewriting, BareGraph, Subgraph):
     def check(self, binder: Binder | None = None) -> None:
         """Raise unless slots, shapes and effects are in order."""
         ends = (*self.outputs, *self.controls, *(x for each in self.effects for x in each[:2]))
-        for at, slots in enumerate([*self.reads(), ends]):
+        for at, slots in enumerate([*self._reads(), ends]):
             if not all(-len(self.inputs) <= slot < at for slot in slots):
                 raise ValueError(f"of slots {slots}, one is neither an input nor an earlier step")
         self.calls(binder=binder or bind)
@@ -246,7 +246,7 @@ class Graph(Rewriting, BareGraph, Subgraph):
         # At other sizes, any step's rule may raise.
         calls, is_relaxed = enumerate(self._traced_calls), self.is_relaxed
         fallible = [at for at, call in calls if is_relaxed or not call.batchable]
-        return live_slots(self.reads(), [*self.fed, *self.results, *self.controls, *fallible])
+        return live_slots(self._reads(), [*self.fed, *self.results, *self.controls, *fallible])
 
     @property
     def has_user_code(self) -> bool:
@@ -265,14 +265,14 @@ class Graph(Rewriting, BareGraph, Subgraph):
             return xp.reshape(operands[0], **params)._snapshot()
         return None if op is GUARD else apply(op, *operands, **params)
 
-    def with_constants(self, operands: Iterable[Tensor]) -> list[Tensor]:
+    def _with_constants(self, operands: Iterable[Tensor]) -> list[Tensor]:
         """A tensor for each input, given one for each of `fed`."""
         given = iter(operands)
         return [constant(x.source) if x.is_constant else next(given) for x in self.inputs]
 
     def apply(self, *operands: Tensor) -> list[Tensor]:
         """Dispatch every step, on a tensor for each of `fed`. It gives what `bind`'s body does."""
-        return [x._snapshot() for x in self.evaluate(self.with_constants(operands), self.dispatch)]
+        return [x._snapshot() for x in self.evaluate(self._with_constants(operands), self.dispatch)]
 
     # Looking
 
@@ -356,7 +356,9 @@ class Graph(Rewriting, BareGraph, Subgraph):
 
     @cached_property
     def _probes(self) -> list[list[Call]]:
-        """The calls at some other sizes. Rules take numbers, so this shows which lengths vary."""
+        """The calls at other sizes. Shape rules are not symbolic, so this is how lengths that vary
+        are found.
+        """
         probes = []
         for factor, extra in ((0, 0), (0, 1), (1, 1), (2, 0), (64, 0)) if self.is_relaxed else ():
             specs = []

@@ -16,10 +16,13 @@ from ._graph import Graph, as_result
 @extend(Graph)
 class GraphMethods:
     __str__ = _text.listing
-    to_dot = _text.dot
     refine = _editing.refine
     extract = _editing.extract
     import_graph = _editing.import_graph
+
+    def to_dot(self: Graph) -> str:
+        """The graph in Graphviz's language."""
+        return _text.dot(self)
 
     def __call__(self: Graph, /, *args: Any, **kwargs: Any) -> Any:
         """Run it as one node. Gives a dict of named outputs, a tuple, or the only output."""

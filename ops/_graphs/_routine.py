@@ -46,9 +46,9 @@ from .._state import Variable
 from ..random import Generator, _next_key
 from ._graph import Effect, Graph
 
-# The gradient of a whole call computes the call again. With steps dearer than this, it is cheaper
-# for a tape to follow them one by one.
-_LIGHT_STEP_NS = 20_000
+# The gradient of a whole call computes the call again. If the mean step costs more than this, it
+# is cheaper for a tape to record the steps one by one.
+_CHEAP_STEP_NS = 20_000
 
 _ambient_now = ambient.get
 
@@ -86,7 +86,7 @@ class Routine:
     def __init__(self, graph: Graph, strict: bool = False) -> None:
         self.graph, self._strict = graph, strict
         calls = graph._traced_calls
-        effects = graph.effects if strict else _lasting(graph.effects, calls)
+        effects = graph.effects if strict else _observable_writes(graph.effects, calls)
         self._pure = attrs.evolve(detached(graph), effects=effects)
         rule = partial(body_of, self._pure)
         self.op = Op(graph.name, Kind.COMPOSITE, rule=rule, user_code=graph.has_user_code)
@@ -96,10 +96,10 @@ class Routine:
         self._draws = [at for at, x in enumerate(self._sources) if isinstance(x, Generator)]
         self._writes = bool(effects)
         cost = sum(call.cost for call in calls)
-        self._is_light = cost < _LIGHT_STEP_NS * len(graph.steps) and not self.op.user_code
+        self._is_cheap = cost < _CHEAP_STEP_NS * len(graph.steps) and not self.op.user_code
         self._accesses = _accesses(graph, effects)
         last = {x.position: x.writes[-1][1] for x in self._accesses if x.writes}
-        self._written, self._last_values = _picker(last), _picker(last.values())
+        self._written, self._last_values = _items_getter(last), _items_getter(last.values())
 
     @cached_property
     def _strictly(self) -> "Routine":
@@ -149,19 +149,19 @@ class Routine:
             for variable, access in variables:
                 if access.writes:
                     expire_views(variable)
-        queued, parts.versions = parts.versions, ()  # a hold would prevent overwriting
+        queued, parts.versions = parts.versions, ()  # a reference would prevent donation
         return list(map(Tensor, parts.results, specs)), queued or sources
 
     def _write_now(self, values: Sequence[Any], operands: list[Any], versions: list[Any]) -> bool:
         """Make the writes of a call that ran on its caller, unless another write has come first."""
         written = self._written(operands)
         stores = map(setattr, written, _SOURCE, self._last_values(values))
-        if written and LOCK._is_owned():  # a handler's write must be queued, to be noticed
+        if written and LOCK._is_owned():  # in a signal's handler, so the write must be queued
             return False
         with LOCK:
             if any(map(operator.is_not, map(_source_of, operands), versions)) or deferred:
                 return False
-            any(stores)  # in one step
+            any(stores)  # one call into C, so that Ctrl-C cannot come between two stores
         for variable in written:
             if variable._aliases is not None:
                 expire_views(variable)
@@ -170,9 +170,9 @@ class Routine:
     def _intercepted(self, current: Ambient, operands: list[Any]) -> Sequence[Tensor]:
         if current_tracer() is not None:
             return self._inline(operands)
-        if not (self._writes or self._is_light):
+        if not (self._writes or self._is_cheap):
             return apply_several(self.op, *operands)[: self._count] if self._count else ()
-        # Only the launch can tell which versions the writes build on, so tapes hear afterwards.
+        # Only the launch can tell which versions the writes build on, so tapes record after it.
         results, sources = self._launch(current, operands, None)
         for at, operand in enumerate(operands):
             if type(operand) is not Tensor:
@@ -186,7 +186,7 @@ class Routine:
     def _inline(self, operands: list[Any]) -> Sequence[Tensor]:
         """Apply the steps one by one, so that they become part of the trace under way."""
         graph, fed = self.graph, dict(zip(self.graph.fed, operands, strict=True))
-        inputs = graph.with_constants(map(asarray, operands))
+        inputs = graph._with_constants(map(asarray, operands))
         values = {~index: tensor for index, tensor in enumerate(inputs)}
         effects = list(reversed(graph.effects))
 
@@ -205,7 +205,7 @@ class Routine:
         return [tensor._snapshot() for tensor in results[: self._count]]
 
 
-def _picker(places: Collection[int]) -> Callable[[Any], Sequence[Any]]:
+def _items_getter(places: Collection[int]) -> Callable[[Any], Sequence[Any]]:
     if len(places) > 1:
         return operator.itemgetter(*places)
     return operator.itemgetter(slice(first := min(places, default=0), first + len(places)))
@@ -221,7 +221,7 @@ def _latest(operand: Tensor, version: Any) -> Any:
 
 @attrs.frozen(eq=False)
 class _Launched:
-    """The interceptor below the tapes while they hear of a call that has been made."""
+    """Sits below the tapes while they record a submitted call, and gives that call's results."""
 
     graph: Graph
     results: tuple[Tensor, ...]
@@ -236,8 +236,8 @@ class _Launched:
         return False
 
 
-def _lasting(effects: Sequence[Effect], calls: Sequence[Call]) -> tuple[Effect, ...]:
-    """The writes that can be a variable's last: no other follows, or something may fail first."""
+def _observable_writes(effects: Sequence[Effect], calls: Sequence[Call]) -> tuple[Effect, ...]:
+    """The writes that may be a variable's last: no other follows before a step that can fail."""
     fallible = [at for at, call in enumerate(calls) if not call.batchable and call.op is not PART]
     last = {(each.target, bisect.bisect_left(fallible, each.after)): each for each in effects}
     return tuple(sorted(last.values(), key=lambda effect: effect.after))

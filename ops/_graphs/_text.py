@@ -75,7 +75,6 @@ def _quoted(*lines: str) -> str:
 
 
 def dot(graph: Graph) -> str:
-    """The graph in Graphviz's language."""
     lines = ["node [shape=box]"]
     for index, each in enumerate(graph.inputs):
         label = _quoted(_declaration(graph, ~index), _source(each.source))

@@ -34,7 +34,7 @@ class GraphOffer:
         graph = self._graph
         if len(specs) != len(self._arguments):
             raise TypeError(f"{graph.name} takes the arguments {list(self._arguments)}")
-        body = graph.bind(graph.fed_specs(specs))
+        body = graph.bind(graph._fed_specs(specs))
         return body, list(body.output.parts[: len(graph.outputs)])
 
     def __call__(self, arrays: Sequence[Array], executor: Executor) -> list[Array]:

@@ -32,7 +32,7 @@ class WorkerDevice(RemoteDevice):
     """What `connect` gives. Leaving `with` syncs the current executor, and then closes it."""
 
     def run(self, program: Program, inputs: Sequence[Any], /) -> list[Any]:
-        """Graphs do not travel, so a branch or a loop is steered from here."""
+        """Subgraphs cannot be sent to a worker, so the client drives each branch and loop."""
         if not any(call.op.name in with_subgraphs for call, _ in program.instructions):
             return super().run(program, inputs)
         buffers = program.slots(inputs)

@@ -45,7 +45,7 @@ _ambient_now = ambient.get
 
 
 @attrs.frozen(eq=False)
-class _Hole:
+class _Placeholder:
     """Where a result has an output, a write's handle, or an argument such as a variable."""
 
     kind: type
@@ -55,7 +55,7 @@ class _Hole:
 class Trace:
     """One run of a function's Python code, as something to call."""
 
-    guard: Guard  # of one that a `Function` has made
+    guard: Guard  # set only on the traces of a `Function`
 
     def __init__(
         self,
@@ -67,9 +67,11 @@ class Trace:
         """`given` are the tracer's arguments. `keep` gives what to hold for any other result."""
         outputs: list[int] = []
 
-        def take_out(leaf: Any) -> Any:
+        def to_output(leaf: Any) -> Any:
             if isinstance(leaf, Variable):
-                places = (_Hole(Variable, at) for at, each in enumerate(given) if each is leaf)
+                places = (
+                    _Placeholder(Variable, at) for at, each in enumerate(given) if each is leaf
+                )
                 return next(places, leaf)
             if type(leaf) is Tensor:
                 leaf._current()
@@ -86,17 +88,17 @@ class Trace:
                 )
             else:
                 return keep(leaf)
-            return _Hole(type(leaf), len(outputs) - 1)
+            return _Placeholder(type(leaf), len(outputs) - 1)
 
         with tracer.recording():
-            self._result = map_leaves(take_out, run())
-        self._is_one_tensor = type(self._result) is _Hole and self._result.kind is Tensor
+            self._result = map_leaves(to_output, run())
+        self._is_one_tensor = type(self._result) is _Placeholder and self._result.kind is Tensor
         self.graph = optimize(tracer.graph(tuple(outputs)))
         self.variables = {id(x.source) for x in self.graph.inputs if isinstance(x.source, Variable)}
         self.has_custom_gradient = tracer.has_custom_gradient
         self.reads = list(tracer.reads.values())
         self.was_reused = False
-        self.watches: list[object] = []  # drop it from its cache when an object in its key dies
+        self.finalizers: list[object] = []  # drop it from its cache when an object in its key dies
         self._routine = Routine(self.graph)
 
     def __call__(self, arguments: Sequence[Tensor], roots: Sequence[Any] = ()) -> Any:
@@ -105,7 +107,7 @@ class Trace:
             return outputs[0]
 
         def fill(leaf: Any) -> Any:
-            if type(leaf) is not _Hole:
+            if type(leaf) is not _Placeholder:
                 return leaf() if type(leaf) is Identity else leaf
             if leaf.kind is Write:
                 write = Write()
@@ -163,7 +165,7 @@ class Function(Remaking, Generic[P, R]):
         self._name = getattr(python_function, "__name__", type(python_function).__name__)
         self._options: dict[str, Any] = {}
         self._traces: dict[tuple[Any, ...], list[Trace]] = {}  # oldest key, and newest trace, first
-        self._turns: dict[tuple[Any, ...], Any] = {}  # locks, so that one thread traces a key
+        self._locks: dict[tuple[Any, ...], Any] = {}  # so that only one thread traces a key
         self._wasted: Counter[int] | None = Counter()  # by the arguments' types, until it warns
         self._last_arguments: dict[str, list[Any]] = {}
 
@@ -243,19 +245,19 @@ class Function(Remaking, Generic[P, R]):
 
     def _add(self, call: Invocation) -> Trace:
         key, traces = call.key, self._traces
-        turn = os.getpid(), key  # in a forked child, the thread whose turn it was is gone
+        lock_key = os.getpid(), key  # in a forked child, the thread that held the lock is gone
         try:
-            with self._turns.setdefault(turn, RLock()):
+            with self._locks.setdefault(lock_key, RLock()):
                 if (trace := self._cached(key, call.roots)) is not None:
                     return trace
                 changes = [(x, x.guard.describe_change(call.roots)) for x in traces.get(key, ())]
-                trace, obstacle = self._record(call)
+                trace, why_single_use = self._record(call)
                 kept = islice((x for x, change in changes if change.may_come_back), _MAX_STATES - 1)
-                traces[key] = [*kept] if obstacle is not None else [trace, *kept]
+                traces[key] = [*kept] if why_single_use is not None else [trace, *kept]
         finally:
-            self._turns.pop(turn, None)
-        del trace.watches[: -8 * MAX_TRACES]  # one trace may serve ever more keys
-        trace.watches += [
+            self._locks.pop(lock_key, None)
+        del trace.finalizers[: -8 * MAX_TRACES]  # a relaxed trace may serve any number of keys
+        trace.finalizers += [
             weakref.ref(part(), lambda _: traces.pop(key, None))
             for part in key
             if type(part) is Identity
@@ -263,9 +265,11 @@ class Function(Remaking, Generic[P, R]):
         for old in list(traces)[:-MAX_TRACES]:
             traces.pop(old, None)
         if not trace.was_reused:
-            self._count_trace(call, obstacle or (changes and f"{changes[0][1].text} changes") or "")
+            self._count_trace(
+                call, why_single_use or (changes and f"{changes[0][1].text} changes") or ""
+            )
         for read in trace.reads:
-            read.still_holds()  # which refuses a conversion that a tape around the call would miss
+            read.still_holds()  # raises if a tape around the call would lose a gradient to it
         return trace
 
     def _count_trace(self, call: Invocation, cause: str) -> None:
@@ -330,7 +334,9 @@ class Function(Remaking, Generic[P, R]):
 
         def keep(result: Any) -> Any:
             """A strong reference to an object could keep `self`, and so the trace, alive."""
-            places = (_Hole(object, at) for at, root in enumerate(call.roots) if root is result)
+            places = (
+                _Placeholder(object, at) for at, root in enumerate(call.roots) if root is result
+            )
             return next(
                 places, Identity(result) if id(result) in guard.identities else fixed(result)
             )

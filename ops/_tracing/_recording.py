@@ -64,7 +64,7 @@ class Read:
         self._tensor, self._value = tensor, tensor._current()
         is_borrowed = type(self._value) is np.ndarray and not self._value.flags.writeable
         self._copy = self._value.copy("K") if is_borrowed else None
-        self.conversion: str | None = None  # how, if that was implicit
+        self.conversion: str | None = None  # how it was converted, if that was implicit
 
     def still_holds(self) -> bool:
         if self.conversion is not None:
@@ -83,7 +83,7 @@ class GraphTracer(Tracer[Input]):
         self.has_custom_gradient = False
         self._effects: list[Effect] = []
         self.reads: dict[int, Read] = {} if self.outer is None else self.outer.reads
-        self._arguments: dict[int, Tensor] = {}  # this and the next two go by ids
+        self._arguments: dict[int, Tensor] = {}  # this and the next two are keyed by id
         self._captured: dict[int, Symbol] = {}  # of tensors that inputs hold
         self._made_here: dict[int, object] = {}
         self._versions: dict[Variable, tuple[Symbol, Symbol]] = {}  # the first and the latest
@@ -92,7 +92,7 @@ class GraphTracer(Tracer[Input]):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        enter(interceptors=(self, *scopes()))  # so its copies become steps
+        enter(interceptors=(self, *scopes()))  # a device scope's copies become steps
         try:
             open_traces.add(self.scope)
             yield
@@ -160,14 +160,14 @@ class GraphTracer(Tracer[Input]):
             self.outer._check_visible(symbol)
 
     def note_made(self, made: object) -> None:
-        """Hear of a constant or a generator that the function itself has made."""
+        """Note a constant or a generator that the function itself has made."""
         self._made_here[id(made)] = made
 
     def has_made(self, made: object) -> bool:
         return id(made) in self._made_here or (self.outer is not None and self.outer.has_made(made))
 
     def note_read(self, tensor: Tensor) -> None:
-        """Hear that Python has the value of `tensor`, which the trace then depends on."""
+        """Note that Python has read the value of `tensor`, which the trace then depends on."""
         if not self.has_made(tensor) and id(tensor) not in self.reads:
             self.reads[id(tensor)] = Read(tensor)
 
@@ -184,7 +184,7 @@ class GraphTracer(Tracer[Input]):
             if id(tensor) not in self._arguments:
                 return
         elif id(tensor) in self._made_here:
-            if symbol := self._captured.pop(id(tensor), None):  # so far it had the old value
+            if symbol := self._captured.pop(id(tensor), None):  # earlier steps read the old value
                 self._replace(symbol.slot, Tensor(source, tensor._spec))
             tensor._source = self._add(Input(tensor._spec, Tensor(source, tensor._spec)))
             return

@@ -23,7 +23,7 @@ R = TypeVar("R")
 _EXAMPLE_LENGTHS = (8, 2, 240)  # to trace at, when only specs are given
 
 
-class _Placeholder(np.ndarray[Any, Any]):
+class _SpecSource(np.ndarray[Any, Any]):
     """The source of a tensor that stands for a `TensorSpec`."""
 
     free: tuple[int, ...]
@@ -64,10 +64,11 @@ class RelaxedFunction(Function[P, R]):
                 if type(leaf) is not TensorSpec:
                     return leaf
                 free += leaf.free
-                source = _Placeholder(0)
+                source = _SpecSource(0)
                 source.free = leaf.free
                 shape = tuple([length if n is None else n for n in leaf.shape])
-                spec = spec_of(shape, leaf.dtype)  # copied if free, to be no real call's signature
+                spec = spec_of(shape, leaf.dtype)
+                # With free axes, a copy of the interned spec keeps it from matching a real call.
                 return Tensor(source, attrs.evolve(spec) if leaf.free else spec)
 
             try:
@@ -122,7 +123,7 @@ class RelaxedFunction(Function[P, R]):
         for at, tensor in enumerate(tensors):
             if type(tensor) is Tensor:
                 spec = next(specs, None)
-                if type(tensor._source) is _Placeholder:
+                if type(tensor._source) is _SpecSource:
                     free[at] = tensor._source.free
                 elif spec is not None:
                     free[at] = spec.free
@@ -136,10 +137,10 @@ class RelaxedFunction(Function[P, R]):
             return super()._record(call)
         plain = [at for at, tensor in enumerate(call.tensors) if type(tensor) is Tensor]
         axes = [free.get(at, ()) for at in plain]
-        general = _loosened(call.key, iter(axes))
+        general = _without_sizes(call.key, iter(axes))
         arguments = [x for x in call.tensors if not any(x is each for each in call.captured)]
-        # One turn for all sizes, so that threads with other sizes share a trace.
-        with self._turns.setdefault((os.getpid(),), RLock()):
+        # One lock for all sizes, so that threads with other sizes share a trace.
+        with self._locks.setdefault((os.getpid(),), RLock()):
             serving = (
                 trace
                 for trace, old in list(self._general.items())
@@ -150,13 +151,13 @@ class RelaxedFunction(Function[P, R]):
             if (trace := next(serving, None)) is not None:
                 self._note_reuse(trace, call.key)
                 return trace, None
-            trace, obstacle = self._run(RelaxedTracer(self._name), call, axes)
-            if obstacle is None:
+            trace, why_single_use = self._run(RelaxedTracer(self._name), call, axes)
+            if why_single_use is None:
                 self._general[trace] = general
-        return trace, obstacle
+        return trace, why_single_use
 
 
-def _loosened(key: tuple[Any, ...], axes: Iterator[tuple[int, ...]]) -> list[Any]:
+def _without_sizes(key: tuple[Any, ...], axes: Iterator[tuple[int, ...]]) -> list[Any]:
     """A signature without the layouts of its tensors, or their lengths along `axes`."""
     parts = list(key)
     for at, part in enumerate(key):
@@ -167,7 +168,7 @@ def _loosened(key: tuple[Any, ...], axes: Iterator[tuple[int, ...]]) -> list[Any
 
 def _serves(graph: Graph, arguments: Sequence[Tensor]) -> bool:
     try:
-        graph.calls(graph.fed_specs(tensor._spec for tensor in arguments))
+        graph.calls(graph._fed_specs(tensor._spec for tensor in arguments))
     except Exception:
         return False  # tracing again finds another way, or raises at the line
     return True

@@ -82,13 +82,13 @@ class RelaxedTracer(GraphTracer):
     def _relax(self, tensor: Tensor, axes: Sequence[int]) -> None:
         spec = tensor._spec
         if axes and spec.known:
-            twin = Tensor(tensor._source, spec)  # which no assignment points elsewhere
+            alias = Tensor(tensor._source, spec)  # unaffected by assignments to `tensor`
             shape: list[Any] = list(spec.shape)
             for axis in axes:
-                shape[axis] = Length(shape[axis], SizeExpr(LENGTH, twin, axis), self)
+                shape[axis] = Length(shape[axis], SizeExpr(LENGTH, alias, axis), self)
             with_lengths = tuple(shape)
             size = _product(with_lengths, self)
-            tensor._spec = twin._spec = evolve(spec, shape=with_lengths, size=size, example=spec)
+            tensor._spec = alias._spec = evolve(spec, shape=with_lengths, size=size, example=spec)
 
     def _slot(self, tensor: Any) -> int:
         return self.symbol(tensor).slot
@@ -104,7 +104,7 @@ class RelaxedTracer(GraphTracer):
             raise TypeError(f"{user_line()} uses a length from inside {self.scope.name}")
 
     def before_assignment(self, tensor: Tensor) -> None:
-        """A write tells a view from a copy, so the same axes must have length 1 as now."""
+        """A write shows whether a `reshape` copied, which depends on the axes of length 1."""
         super().before_assignment(tensor)
         for shape in self.reshaped.pop(id(tensor), ()):
             for length in shape:
@@ -129,7 +129,7 @@ class RelaxedTracer(GraphTracer):
             self.steps[at] = self.steps[at]._replace(params=param_items)
         shaped = [x._spec for x in operands if type(x) is Tensor and x.ndim]
         if is_free and op.kind is Kind.ELEMENTWISE and len(shaped) == 1:
-            # The very same lengths, which saves guards when shapes are compared.
+            # Sharing the operand's `Length`s saves guards when the two shapes are compared.
             spec, (model,) = result._spec, shaped
             result._spec = evolve(spec, shape=model.shape, size=model.size, example=spec)
             return result

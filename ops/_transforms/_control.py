@@ -62,7 +62,7 @@ def _runner(graph: Graph, arrays: Sequence[Array], device: Device = CPU) -> Call
     """What runs `graph` on values like these, and gives its results on `device`."""
     call = _bound(graph, tuple(map(spec_like, arrays)))
     if call.off_host or not all(spec.device.is_host for spec in call.inputs) or not device.is_host:
-        return lambda *operands: _brought(call.run(*operands), device)
+        return lambda *operands: _transferred(call.run(*operands), device)
     if strict_errstate() is not None:
         return call.run
     if call.inline:
@@ -70,7 +70,7 @@ def _runner(graph: Graph, arrays: Sequence[Array], device: Device = CPU) -> Call
     return lambda *operands: cpu.run_call(call, operands, cpu.num_threads())[0]
 
 
-def _brought(values: Sequence[Any], device: Device) -> list[Any]:
+def _transferred(values: Sequence[Any], device: Device) -> list[Any]:
     return [transfer(value, device, keep=True) for value in values]
 
 
@@ -103,7 +103,7 @@ def _run_cond(
     taken = int(not transfer(pred, CPU, keep=True))
     operands = split_operands(branches, arrays)[taken]
     results = _runner(branches[taken], operands, device)(*operands)
-    return results or _brought([np.array(not taken)], device)
+    return results or _transferred([np.array(not taken)], device)
 
 
 def _loop_rule(
@@ -172,7 +172,7 @@ def _run_loop(
 def _forms(name: str, **options: Any) -> tuple[Op, Op, Op]:
     """The op for graphs of built-in ops, for those with a user's code, and for those on devices.
 
-    With the last, the host steers: it reads each predicate, and all results end up on `device`.
+    With the last, the host reads each predicate, and all results end up on `device`.
     """
     plain = Op(name, Kind.OPAQUE, **options)
 
@@ -185,10 +185,10 @@ def _forms(name: str, **options: Any) -> tuple[Op, Op, Op]:
     def run(*values: Any, device: str, **params: Any) -> Any:
         return tuple(options["reference"](*values, device=find_device(device), **params))
 
-    steered = attrs.evolve(
+    host_driven = attrs.evolve(
         plain, rule=rule, reference=run, cost=1.0, user_code=True, is_transfer=True
     )
-    return plain, attrs.evolve(plain, user_code=True), steered
+    return plain, attrs.evolve(plain, user_code=True), host_driven
 
 
 def _cond_loops(*, branches: tuple[Graph, Graph], **_: Any) -> bool:
@@ -214,7 +214,7 @@ class _Block:
         self.tracer = tracer = (type(outer) if (outer := graph_tracer()) else GraphTracer)(name)
         self.outputs: list[int] = []
 
-        def take_out(leaf: Any) -> Any:
+        def to_output(leaf: Any) -> Any:
             if leaf is None or type(leaf) is Write:
                 return None
             tensor = _packed(leaf)
@@ -223,7 +223,7 @@ class _Block:
 
         with tracer.recording():
             arguments = [tracer.argument(spec)._snapshot() for spec in state]  # free to assign to
-            self.specs = map_leaves(take_out, run(*arguments))
+            self.specs = map_leaves(to_output, run(*arguments))
 
     def conforms(self, specs: Any) -> bool:
         """Whether its results are like `specs`. If so, they take the order of the keys there."""
@@ -269,7 +269,7 @@ def _submit(
                 variable.assign(value)
         return results[:count]
 
-    if written and graph_tracer() is None:  # as one node, which no other write comes into
+    if written and graph_tracer() is None:  # one node, so that the writes are atomic
         return Trace(GraphTracer(op.name), run)(())  # type: ignore[no-any-return]
     return run()
 
@@ -290,7 +290,7 @@ def _choose_form(
         call.op is TO_DEVICE and call.output.device is device
         for call in calls
         if call.op.is_transfer
-    ):  # with no collective, each component can go its own way
+    ):  # with no collective, each component can branch or loop independently
         return op, {name: substitute(x, Graph, _without_copies) for name, x in params.items()}
     device = chosen_device(None, device_for([*specs, *graphs[-1].bind().output.parts]))
     return forms[2], {**params, "device": device.name}
@@ -298,8 +298,8 @@ def _choose_form(
 
 def _without_copies(graph: Graph) -> Graph:
     """`graph` as one component runs it: what was copied to every component is there already."""
-    nowhere = (("device", CPU.name), ("keep", True))
-    steps = [x._replace(params=nowhere) if x.op is TO_DEVICE else x for x in graph.steps]
+    no_copy = (("device", CPU.name), ("keep", True))
+    steps = [x._replace(params=no_copy) if x.op is TO_DEVICE else x for x in graph.steps]
     return attrs.evolve(graph, steps=tuple(steps))
 
 
@@ -367,8 +367,8 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], state: 
     guard = Guard(roots := [body_fn, cond_fn], ["body_fn", "cond_fn"])
     test = _Block("the test of while_loop", run_test, carried_specs)
     body = _Block("the body of while_loop", run_body, carried_specs)
-    if obstacle := guard.why_not_reusable(roots):
-        raise TypeError(f"while_loop runs its Python code once, not for each turn, but {obstacle}")
+    if reason := guard.why_not_reusable(roots):
+        raise TypeError(f"while_loop runs its Python code once, not for each turn, but {reason}")
     if not body.conforms(specs):
         raise TypeError(f"while_loop: the body is given {specs}, but gives {body.specs}")
     if test.tracer.written:
