@@ -92,7 +92,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
             values = leaves(result)
             read = tracer.sources_of([*map(tracer.slot, values), *(tracer.converted or ())])
         others = [tracer.inputs[~slot] for slot in read if slot not in passed]
-        nesting, likes = map_leaves(lambda _: None, args), list(map(like, values))
+        nesting, likes = map_leaves(type, args), list(map(like, values))
 
         def rule(g: Sequence[Any], needed: list[bool], operands_like: list[Any]) -> list[Any]:
             if any(needed[len(places) :]):

@@ -1,4 +1,7 @@
-"""Nests: lists, tuples, dicts, and dataclasses or attrs classes that are compared by value."""
+"""Nests: lists, tuples, dicts, and dataclasses or attrs classes that are compared by value.
+
+All else is a leaf, but for a None inside a nest, which marks an empty place and stays as it is.
+"""
 
 import copy
 import dataclasses
@@ -6,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice, takewhile
+from types import NoneType
 from typing import Any, TypeAlias
 
 import attrs
@@ -86,10 +90,10 @@ def refill(container: Any, new: Children) -> Any:
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     """`tree` in new containers, with `change` applied to each leaf."""
     if type(tree) is list or type(tree) is tuple:
-        return type(tree)([map_leaves(change, child) for child in tree])
+        return type(tree)([x if x is None else map_leaves(change, x) for x in tree])
     if (old := children(tree)) is None:
         return change(tree)
-    return refill(tree, {key: map_leaves(change, child) for key, child in old.items()})
+    return refill(tree, {k: x if x is None else map_leaves(change, x) for k, x in old.items()})
 
 
 def walk(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -97,7 +101,8 @@ def walk(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...
     if (found := children(tree)) is None:
         yield path, tree
     for key, child in (found or {}).items():
-        yield from walk(child, (*path, key))
+        if child is not None:
+            yield from walk(child, (*path, key))
 
 
 def containers(tree: Any) -> Iterator[Any]:
@@ -110,7 +115,9 @@ def containers(tree: Any) -> Iterator[Any]:
 
 def _is_flat(tree: Any) -> bool:
     """Whether it is the usual list of weights, which needs no walk."""
-    return type(tree) is list and not any(map(is_container, set(map(type, tree))))
+    if type(tree) is not list:
+        return False
+    return NoneType not in (kinds := set(map(type, tree))) and not any(map(is_container, kinds))
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -148,7 +155,7 @@ def leaves_as(tree: Any, other: Any, name: str) -> list[Any]:
             else f"{kind} with the keys {list(ours)}"
         )
         raise ValueError(f"{name} must be a {wanted}")
-    pairs = ((child, theirs[key], f"{name}[{key!r}]") for key, child in ours.items())
+    pairs = ((x, theirs[key], f"{name}[{key!r}]") for key, x in ours.items() if x is not None)
     return [leaf for pair in pairs for leaf in leaves_as(*pair)]
 
 

@@ -352,9 +352,9 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], state: 
     the body must keep the state's nest, shapes and dtypes.
     """
     is_spread = isinstance(state, list | tuple)
-    given = map_leaves(lambda x: x if x is None else _packed(x), state if is_spread else (state,))
-    tensors = [leaf for _, leaf in walk(given) if leaf is not None]
-    specs = map_leaves(lambda leaf: None if leaf is None else leaf._spec, given)
+    given = map_leaves(_packed, state if is_spread else (state,))
+    tensors = [leaf for _, leaf in walk(given)]
+    specs = map_leaves(lambda leaf: leaf._spec, given)
 
     def run_test(*arguments: Tensor) -> Tensor:
         return _predicate("while_loop", cond_fn(*_filled(specs, arguments)))

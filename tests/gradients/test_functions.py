@@ -223,3 +223,13 @@ def test_a_record_is_one_kind_of_nest_to_grad_function_and_submit(define):
         arrived = ex.submit(lambda x: x, gradient).result()
     assert type(arrived) is Layer and type(arrived.bias) is np.ndarray
     assert (arrived.weight, arrived.bias) == (3, 2)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, eg.function])
+def test_none_marks_an_empty_place_in_a_nest(wrap):
+    def loss(layers):
+        return layers[0]["weight"] ** 2
+
+    layers = [{"bias": None, "weight": eg.asarray(3.0)}, None]
+    assert wrap(eg.grad(loss))(layers) == [{"bias": None, "weight": 6}, None]
+    assert eg.jvp(loss, (layers,), ([{"bias": None, "weight": 1.0}, None],))[1] == 6
