@@ -9,7 +9,6 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from operator import methodcaller
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -90,21 +89,18 @@ def _stream(key: Array) -> "np.random.Generator":
 
 def _distribution(
     name: str,
-    sampler: Callable[..., Callable[..., Any]],
+    sample: Callable[..., Any],
     cost: float,
     example: Callable[[Sampler], Example],
+    **forms: type,
 ) -> Op:
-    """An op of a key and further operands. The attributes `shape` and `dtype` are its result's.
+    """An op of a key and further operands. The params `shape` and `dtype` are its result's.
 
-    `sampler(**attrs)` gives a function of NumPy's generator and the further operands.
+    `sample` takes NumPy's generator, the further operands and the params.
     """
 
-    def shortcut(*specs: Spec, **params: Any) -> Callable[..., Any]:
-        sample = sampler(**params)
-        return lambda key, *operands: sample(_stream(key), *operands)
-
-    def reference(*operands: Array, **params: Any) -> Any:
-        return shortcut(**params)(*operands)
+    def reference(key: Array, *operands: Array, **params: Any) -> Any:
+        return sample(_stream(key), *operands, **params)
 
     def rule(*specs: Spec, shape: Shape, dtype: DType, **params: Any) -> tuple[Shape, DType]:
         return shape, dtype
@@ -116,14 +112,14 @@ def _distribution(
         operands, params = example(draw)
         return [draw.array((4,), KEY_DTYPE, 0, 2**62), *operands], params
 
-    options = {"cost": total_cost, "shortcut": shortcut, "example": keyed_example}
+    options = {"cost": total_cost, "forms": forms, "example": keyed_example}
     return opaque(f"random_{name}", reference, rule, **options)
 
 
 def _floats(name: str, method: str, cost: float) -> Op:
     return _distribution(
         name,
-        lambda *, shape, dtype: methodcaller(method, shape, dtype),
+        lambda stream, *, shape, dtype: getattr(stream, method)(shape, dtype),
         cost,
         lambda draw: ([], {"shape": draw.shape(), "dtype": draw.dtype("f", half=False)}),
     )
@@ -152,24 +148,23 @@ RANDOM_NORMAL = _floats("normal", "standard_normal", 10)
 RANDOM_EXPONENTIAL = _floats("exponential", "standard_exponential", 6)
 RANDOM_INTEGERS = _distribution(
     "integers",
-    lambda *, shape, dtype, endpoint: (
-        lambda stream, low, high: stream.integers(low, high, shape, dtype, endpoint)
-    ),
+    lambda stream, *bounds, shape, **params: stream.integers(*bounds, shape, **params),
     5,
     _integers_example,
+    endpoint=bool,
 )
 RANDOM_CHOICE = _distribution(
     "choice",
-    lambda *, shape, dtype, count, replace: (
-        lambda stream, p=None: stream.choice(count, shape, replace, p)
-    ),
+    lambda stream, *p, shape, dtype, count, replace: stream.choice(count, shape, replace, *p),
     40,
     _choice_example,
+    count=int,
+    replace=bool,
 )
 """Indices below `count`, with the probabilities in the second operand if there is one."""
 RANDOM_PERMUTATION = _distribution(
     "permutation",
-    lambda *, shape, dtype: methodcaller("permutation", *shape),
+    lambda stream, *, shape, dtype: stream.permutation(*shape),
     12,
     lambda draw: ([], {"shape": draw.shape(1, 1), "dtype": _INT64}),
 )

@@ -1,7 +1,8 @@
 """Where values live, and binding a call to the device that runs it."""
 
+from .._ir import MAX_AXES
 from ._binding import bind
-from ._checks import COPIED_VIEWS, MAX_AXES, Subgraph, bind_untrusted, check_size
+from ._checks import COPIED_VIEWS, Subgraph, bind_untrusted, check_size, is_view_path
 from ._encoding import (
     MAX_NESTING,
     RETIRED_OPS,

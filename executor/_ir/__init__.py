@@ -21,7 +21,19 @@ from ._graph import BareGraph, GraphBuilder, live_slots, pruned
 from ._lowerings import Box, Boxes, Lines, framed
 from ._matmul import split_product
 from ._memory import allocate, allocator, arena_allocator
-from ._op import MAPS, Kind, Op, Params, register, registry
+from ._op import (
+    MAPS,
+    MAX_AXES,
+    Axis,
+    AxisFromEnd,
+    Kind,
+    Op,
+    Params,
+    Positive,
+    Signed,
+    register,
+    registry,
+)
 from ._plain import conform, plain_form
 from ._program import Body, Halt, Instruction, Program, assign, count_owners, flatten
 from ._spec import (

@@ -1,8 +1,11 @@
 """An op's one declaration, and the registry of them."""
 
 import enum
+import inspect
+from collections import ChainMap
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import lru_cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import attrs
 import numpy as np
@@ -14,6 +17,24 @@ if TYPE_CHECKING:
     from ._call import Call
 
 Params: TypeAlias = Mapping[str, Any]
+
+MAX_AXES = 64  # NumPy's limit
+
+Axis: TypeAlias = Annotated[int, lambda axis: 0 <= axis < MAX_AXES]
+AxisFromEnd: TypeAlias = Annotated[int, lambda axis: -MAX_AXES <= axis < 0]
+Signed: TypeAlias = Annotated[int, lambda n: -(2**63) <= n < 2**63]
+Positive: TypeAlias = Annotated[int, lambda n: 0 < n < 2**63]
+
+_COMMON_FORMS: dict[str, Any] = {
+    "axes": tuple[Axis, ...],
+    "axis": Axis | tuple[Axis, ...] | None,
+    "dtype": np.dtype,
+    "keepdims": bool,
+    "padding": Literal["same", "valid"] | tuple[int, int],
+    "shape": tuple[int, ...],
+    **dict.fromkeys(["k", "offset"], Signed),
+    **dict.fromkeys(["dilation", "size", "stride"], Positive | tuple[Positive, Positive]),
+}
 
 
 class Kind(enum.Enum):
@@ -70,6 +91,9 @@ class Op:
         user_code: it may block or use eagerly, so it only ever runs on a worker thread.
         crosses: it takes values between devices. Its rule gives specs with their devices, also for
             unknown lengths, and its reference gets and gives values wherever they are.
+        forms: the type that each param must have if it comes from a file or another process, where
+            a plain `int` is a count and `Annotated[type, test]` must pass its test. A name such as
+            `axis` has a common form, and any other has its annotation in the op's functions.
         example: `(sampler)` draws operands and attributes, for what covers every op in turn.
     """
 
@@ -91,11 +115,25 @@ class Op:
     loops: Callable[..., bool] | None = None
     user_code: bool = False
     is_transfer: bool = False
+    _forms: dict[str, Any] = attrs.field(factory=dict)
     example: Callable[..., Any] | None = None
     calls: dict[Any, "Call"] = attrs.field(factory=dict, init=False)  # dispatch's cache
 
+    @property
+    def forms(self) -> dict[str, Any]:
+        functions = filter(None, (self.rule, self.decomposition, self.reference))
+        return dict(ChainMap(self._forms, _COMMON_FORMS, *map(_keyword_annotations, functions)))
+
     def __repr__(self) -> str:
         return f"<op {self.name}>"
+
+
+@lru_cache(maxsize=1024)
+def _keyword_annotations(function: Callable[..., Any]) -> dict[str, Any]:
+    if not getattr(function, "__annotations__", None):
+        return {}
+    params = inspect.signature(function).parameters.values()
+    return {each.name: each.annotation for each in params if each.kind is each.KEYWORD_ONLY}
 
 
 registry: dict[str, Op] = {}

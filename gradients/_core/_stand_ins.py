@@ -49,8 +49,8 @@ def _gradient_op(op: Op, needed: tuple[bool, ...], given: tuple[bool, ...]) -> O
             if wanted
         ]
 
-    rule = partial(trace, gradients)
-    return Op(f"gradient of {op.name}", Kind.COMPOSITE, rule=rule, decomposition=gradients)
+    name, rule = f"gradient of {op.name}", partial(trace, gradients)
+    return Op(name, Kind.COMPOSITE, rule=rule, decomposition=gradients, forms=op.forms)
 
 
 Recorder.stand_in = staticmethod(stand_in)

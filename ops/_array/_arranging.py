@@ -4,11 +4,11 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, product
-from typing import Any, Literal, SupportsIndex, get_args
+from typing import Annotated, Any, Literal, SupportsIndex, TypeAlias, get_args
 
 import numpy as np
 
-from ..._ir import UNKNOWN, Array, Box, Boxes, DType, Op, Shape, Spec, framed
+from ..._ir import UNKNOWN, Array, Box, Boxes, DType, Op, Shape, Signed, Spec, framed
 from .._core import (
     CHEAP,
     GIL_CHUNK,
@@ -45,6 +45,9 @@ __all__ = [
     "tril",
     "triu",
 ]
+
+Shifts: TypeAlias = tuple[Signed, ...]
+_Order: TypeAlias = Annotated[int, lambda n: 0 <= n <= 4096]  # `diff` is traced to as many steps
 
 _MAX_ROTATED = 4  # axes in one pass, each of which doubles the number of boxes
 
@@ -138,7 +141,7 @@ def _roll_example(draw: Sampler) -> Example:
     return [x], {"shift": tuple(draw.choice(range(-6, 7)) for _ in axis or (0,)), "axis": axis}
 
 
-def _rotated_boxes(x: Spec | Array, *, shift: Shape) -> Boxes:
+def _rotated_boxes(x: Spec | Array, *, shift: Shifts) -> Boxes:
     if sum(map(bool, shift)) > _MAX_ROTATED:
         raise ValueError(f"rotate moves along at most {_MAX_ROTATED} axes, not by {shift}")
     steps = [(step % max(n, 1), n) for step, n in zip(shift, x.shape, strict=True)]
@@ -146,7 +149,7 @@ def _rotated_boxes(x: Spec | Array, *, shift: Shape) -> Boxes:
     return Boxes([Box(0, *zip(*spans, strict=True)) for spans in product(*halves)])
 
 
-def _rotation(x: Spec | Array, *, shift: Shape) -> Callable[[Array], Array]:
+def _rotation(x: Spec | Array, *, shift: Shifts) -> Callable[[Array], Array]:
     def key(start: Shape, shape: Shape) -> tuple[slice, ...]:
         return tuple([slice(at, at + n) for at, n in zip(start, shape, strict=True)])
 
@@ -173,6 +176,7 @@ ROTATE = opaque(
     lambda x, *, shift: (x.shape, x.dtype),
     lowering=_rotated_boxes,
     shortcut=_rotation,
+    forms={"shift": Shifts},
     cost=CHEAP,
     example=_rotate_example,
 )
@@ -180,7 +184,7 @@ ROTATE = opaque(
 
 
 @composite("roll", reference=np.roll, example=_roll_example)
-def ROLL(x: Tensor, *, shift: Shape, axis: Shape | None) -> Tensor:
+def ROLL(x: Tensor, *, shift: Shifts, axis: Shape | None) -> Tensor:
     if axis is None:
         steps = [sum(shift) % max(x.size, 1)]
         return reshape(apply(ROTATE, reshape(x, -1), shift=tuple(steps)), x.shape)
@@ -452,7 +456,7 @@ def _diff_example(draw: Sampler) -> Example:
 
 
 @composite("diff", reference=np.diff, example=_diff_example)
-def DIFF(x: Tensor, *, n: int, axis: int) -> Tensor:
+def DIFF(x: Tensor, *, n: _Order, axis: int) -> Tensor:
     if n < 0:
         raise ValueError(f"diff: the order {n} must not be negative")
     difference = not_equal if x.dtype.kind == "b" else subtract

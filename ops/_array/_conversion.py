@@ -11,8 +11,18 @@ from numpy.typing import DTypeLike
 
 from ..._api import Handle
 from ..._base import quiet, warn_user
-from ..._devices import MAX_AXES, Resident
-from ..._ir import CPU, DLPACK_CUDA, Array, DeviceLike, DType, find_device, placed, spec_of
+from ..._devices import Resident
+from ..._ir import (
+    CPU,
+    DLPACK_CUDA,
+    MAX_AXES,
+    Array,
+    DeviceLike,
+    DType,
+    find_device,
+    placed,
+    spec_of,
+)
 from ..._queues import ambient
 from .._core import (
     ASTYPE,

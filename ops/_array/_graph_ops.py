@@ -26,7 +26,12 @@ def _reshape_example(draw: Sampler) -> Example:
     return [x], {"shape": x.shape[::-1]}
 
 
-@composite("reshape_copy", reference=partial(np.reshape, copy=True), example=_reshape_example)
+@composite(
+    "reshape_copy",
+    reference=partial(np.reshape, copy=True),
+    forms=RESHAPE.forms,
+    example=_reshape_example,
+)
 def RESHAPE_COPY(x: Tensor, *, shape: Shape) -> Tensor:
     """Stands in for a `reshape` that was a view in the layout that was traced."""
     return apply(RESHAPE, apply(PACK, x), shape=shape)

@@ -5,11 +5,12 @@ import opcode
 import operator
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, SupportsIndex
+from typing import Annotated, Any, SupportsIndex
 
 import numpy as np
 
 from ..._base import user_frame
+from ..._devices import is_view_path
 from ..._ir import (
     CPU,
     UNKNOWN,
@@ -240,7 +241,8 @@ def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
     if indices:
         indices = [copied_if_view(index, base) for index in indices]
     elif _names_element(x, key):
-        key, indices = (ARRAY,) * len(key), key
+        indices = key
+        key = (ARRAY,) * len(key)
     update(base, ASSIGN, value, *indices, path=path, key=key)
 
 
@@ -367,6 +369,7 @@ ASSIGN = opaque(
     lowering=_assign_lowering,
     promote=lambda x, value, *indices: (x, x, *indices),
     cost=_assign_cost,
+    forms={"path": Annotated[tuple, is_view_path]},
     example=_assign_example,
 )
 """`x`, with `value` written to `[key]` of the view that `path` leads to."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ..._ir import DType, Kind, Shape, Spec
+from ..._ir import Axis, AxisFromEnd, DType, Kind, Shape, Spec
 from .._core import (
     Example,
     Operand,
@@ -111,7 +111,12 @@ def _tensordot_example(draw: Sampler) -> Example:
     return [draw.array(left, dtype), draw.array(right, dtype)], {"axes": axes}
 
 
-@composite("tensordot", reference=np.tensordot, example=_tensordot_example)
+@composite(
+    "tensordot",
+    reference=np.tensordot,
+    forms={"axes": tuple[tuple[Axis, ...], tuple[Axis, ...]]},
+    example=_tensordot_example,
+)
 def TENSORDOT(x1: Tensor, x2: Tensor, *, axes: tuple[Shape, Shape]) -> Tensor:
     first, second = axes
     if [x1.shape[axis] for axis in first] != [x2.shape[axis] for axis in second]:
@@ -148,7 +153,13 @@ def _vecdot_shortcut(x1: Spec, x2: Spec, *, axis: int) -> Callable[..., Any] | N
     return partial(np.vecdot, axis=axis) if alike and x1.ndim > 1 else None
 
 
-@composite("vecdot", reference=np.vecdot, shortcut=_vecdot_shortcut, example=_vecdot_example)
+@composite(
+    "vecdot",
+    reference=np.vecdot,
+    shortcut=_vecdot_shortcut,
+    forms={"axis": AxisFromEnd},
+    example=_vecdot_example,
+)
 def VECDOT(x1: Tensor, x2: Tensor, *, axis: int) -> Tensor:
     if len({x.shape[normalize_axis_index(axis, x.ndim, "vecdot")] for x in (x1, x2)}) > 1:
         raise ValueError(f"vecdot: shapes {x1.shape} and {x2.shape} differ on axis {axis}")

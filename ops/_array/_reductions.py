@@ -170,8 +170,8 @@ def VAR(x: Tensor, *, axis: Shape, keepdims: bool, correction: float) -> Tensor:
 
 
 @composite("std", reference=np.std, example=_spread_example)
-def STD(x: Tensor, **params: Any) -> Tensor:
-    return sqrt(apply(VAR, x, **params))
+def STD(x: Tensor, *, axis: Shape, keepdims: bool, correction: float) -> Tensor:
+    return sqrt(apply(VAR, x, axis=axis, keepdims=keepdims, correction=correction))
 
 
 def mean(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor:

@@ -243,6 +243,7 @@ ISIN = opaque(
     lambda x1, x2, *, invert: (x1.shape, np.dtype(bool)),
     shortcut=_isin_shortcut,
     cost=lambda x1, x2, *, invert: 50.0 * (x1.size + x2.size),
+    forms={"invert": bool},
     example=_isin_example,
 )
 

@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import itemgetter
-from typing import SupportsIndex
+from typing import Annotated, SupportsIndex
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..._devices import MAX_AXES
-from ..._ir import Array, Kind, Shape, Spec, holds_devices, stand_in
+from ..._ir import MAX_AXES, Array, Kind, Shape, Spec, holds_devices, stand_in
 from ..._queues import Node
 from .._core import (
     PACK,
@@ -24,6 +23,7 @@ from .._core import (
     Sampler,
     Tensor,
     View,
+    ViewEntry,
     along,
     apply,
     current_tracer,
@@ -89,6 +89,7 @@ SLICE = view(
     "slice",
     lambda x, *, key: x[view_key(key)],
     shortcut=lambda _, *, key: itemgetter(view_key(key)),
+    forms={"key": tuple[ViewEntry, ...]},
     example=_slice_example,
 )
 PERMUTE_DIMS = view(
@@ -98,7 +99,10 @@ PERMUTE_DIMS = view(
     example=_permute_example,
 )
 RESHAPE = view(
-    "reshape", lambda x, *, shape: x.reshape(shape, copy=False), example=_reshape_example
+    "reshape",
+    lambda x, *, shape: x.reshape(shape, copy=False),
+    forms={"shape": tuple[Annotated[int, lambda n: -1 <= n < 2**63], ...]},
+    example=_reshape_example,
 )
 BROADCAST_TO = view("broadcast_to", _broadcast, example=_broadcast_example)
 

@@ -69,6 +69,7 @@ from ._keys import (
     WHOLE,
     Entry,
     Key,
+    ViewEntry,
     along,
     check_bounds,
     numpy_key,

@@ -6,6 +6,7 @@ from ..._ir import Array, DType, Kind, Shape, Spec, spec_of
 from ._declare import CHEAP, composite, declare
 from ._dispatch import apply, constant
 from ._examples import Example, Sampler
+from ._keys import AnyInt
 from ._tensor import Tensor
 
 
@@ -50,6 +51,6 @@ def _number(*, value: float, dtype: DType) -> Array:
 @composite(
     "number", reference=_number, example=lambda draw: ([], {"value": 3, "dtype": draw.dtype()})
 )
-def NUMBER(*, value: float, dtype: DType) -> Tensor:
-    """A length, or a formula of lengths, as an operand."""
+def NUMBER(*, value: AnyInt | float, dtype: DType) -> Tensor:
+    """A length, or an expression in lengths, as an operand."""
     return apply(PACK, constant(_number(value=value, dtype=dtype)))

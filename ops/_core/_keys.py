@@ -6,17 +6,20 @@ slice, `ELLIPSIS`, or `ARRAY`, which stands for the next of the op's index opera
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Annotated, Any, Final, Literal, TypeAlias
 
 import numpy as np
 
-from ..._ir import UNKNOWN, Array, Shape, Spec
+from ..._ir import UNKNOWN, Array, Shape, Signed, Spec
 
-Entry: TypeAlias = int | str | tuple[int | None, int | None, int | None] | None
+AnyInt: TypeAlias = Annotated[int, lambda _: True]
+_Bound: TypeAlias = AnyInt | None
+ViewEntry: TypeAlias = Signed | Literal["..."] | tuple[_Bound, _Bound, _Bound] | None
+Entry: TypeAlias = ViewEntry | Literal["array"]
 Key: TypeAlias = tuple[Entry, ...]
 
-ARRAY = "array"
-ELLIPSIS = "..."
+ARRAY: Final = "array"
+ELLIPSIS: Final = "..."
 WHOLE = (None, None, None)
 REVERSED = (None, None, -1)
 

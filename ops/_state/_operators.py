@@ -30,6 +30,23 @@ Binary: TypeAlias = Callable[[Any, Any], Any]
 
 _COMMON = frozenset({Tensor, bool, int, float, complex, np.ndarray, list, tuple})
 
+ARITHMETIC: dict[str, tuple[Binary, Op | None]] = {
+    "add": (ew.add, ew.ADD),
+    "sub": (ew.subtract, ew.SUBTRACT),
+    "mul": (ew.multiply, ew.MULTIPLY),
+    "truediv": (ew.divide, ew.DIVIDE),
+    "floordiv": (ew.floor_divide, None),
+    "mod": (ew.remainder, ew.REMAINDER),
+    "pow": (ew.pow, None),
+    "matmul": (matmul, MATMUL),
+    "and": (ew.bitwise_and, ew.BITWISE_AND),
+    "or": (ew.bitwise_or, ew.BITWISE_OR),
+    "xor": (ew.bitwise_xor, ew.BITWISE_XOR),
+    "lshift": (ew.bitwise_left_shift, ew.BITWISE_LEFT_SHIFT),
+    "rshift": (ew.bitwise_right_shift, ew.BITWISE_RIGHT_SHIFT),
+}
+"""Each operator's function and op. With no op, the function chooses one from its operands."""
+
 
 def _is_foreign(other: object) -> bool:
     """Whether to leave the operation to `other`, which Python then asks."""
@@ -154,22 +171,6 @@ def _define(name: str, method: Callable[..., Any]) -> None:
 
 
 def _define_all() -> None:
-    # With no op, the function chooses one from its operands.
-    arithmetic: dict[str, tuple[Binary, Op | None]] = {
-        "add": (ew.add, ew.ADD),
-        "sub": (ew.subtract, ew.SUBTRACT),
-        "mul": (ew.multiply, ew.MULTIPLY),
-        "truediv": (ew.divide, ew.DIVIDE),
-        "floordiv": (ew.floor_divide, None),
-        "mod": (ew.remainder, ew.REMAINDER),
-        "pow": (ew.pow, None),
-        "matmul": (matmul, MATMUL),
-        "and": (ew.bitwise_and, ew.BITWISE_AND),
-        "or": (ew.bitwise_or, ew.BITWISE_OR),
-        "xor": (ew.bitwise_xor, ew.BITWISE_XOR),
-        "lshift": (ew.bitwise_left_shift, ew.BITWISE_LEFT_SHIFT),
-        "rshift": (ew.bitwise_right_shift, ew.BITWISE_RIGHT_SHIFT),
-    }
     comparisons = {
         "eq": ew.equal,
         "ne": ew.not_equal,
@@ -180,7 +181,7 @@ def _define_all() -> None:
     }
     unary = {"abs": ew.ABS, "invert": ew.BITWISE_INVERT, "neg": ew.NEGATIVE, "pos": ew.POSITIVE}
 
-    for name, (function, op) in arithmetic.items():
+    for name, (function, op) in ARITHMETIC.items():
         _define(name, _forward(function) if op is None else _direct(op))
         _define(f"r{name}", _reflected(function))
         _define(f"i{name}", _in_place(function, op))

@@ -7,7 +7,7 @@ LOCK, on the caller or by queueing a write, and read it with `Variable._read`.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -37,25 +37,11 @@ from .._core import (
     swap_source,
     up_to_date,
 )
-from ._operators import check_storable, keeps_spec
+from ._operators import ARITHMETIC, check_storable, keeps_spec
 
 __all__ = ["Variable"]
 
-_IN_PLACE = {
-    "add": "add",
-    "sub": "subtract",
-    "mul": "multiply",
-    "truediv": "divide",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    "pow": "pow",
-    "matmul": "matmul",
-    "and": "bitwise_and",
-    "or": "bitwise_or",
-    "xor": "bitwise_xor",
-    "lshift": "bitwise_left_shift",
-    "rshift": "bitwise_right_shift",
-}
+_WRITES = {"assign", *(function.__name__ for function, _ in ARITHMETIC.values())}
 _PLAIN_OPS = {"add": ADD, "subtract": SUBTRACT}
 _ambient_now, _new = ambient.get, object.__new__
 
@@ -74,6 +60,7 @@ def _write_example(draw: Sampler) -> Example:
 @composite(
     "write",
     reference=_plain_write,
+    forms={"how": Annotated[str, lambda how: how in _WRITES]},
     example=_write_example,
     promote=lambda old, value: (old, promoted(old, value)),
 )
@@ -281,5 +268,5 @@ def _in_place(how: str) -> Callable[[Variable, Operand], Variable]:
     return method
 
 
-for _operator, _how in _IN_PLACE.items():
-    setattr(Variable, f"__i{_operator}__", _in_place(_how))
+for _operator, (_function, _) in ARITHMETIC.items():
+    setattr(Variable, f"__i{_operator}__", _in_place(_function.__name__))

@@ -55,12 +55,12 @@ def _factorization(
     *,
     square: bool = True,
     hermitian: bool = False,
-    options: dict[str, Sequence[Any]] | None = None,
-    gufunc: str | None = None,
+    flags: Sequence[str] = (),
+    gufunc: str = "",
 ) -> Op:
     """An op on a stack of m by n matrices, which takes `work` nanoseconds for each m n min(m, n).
 
-    `results(m, n, dtype, **attrs)` is its rule for one matrix. Examples draw from `options`.
+    `results(m, n, dtype, **params)` is its rule for one matrix. `flags` names its params.
     `gufunc` names the one that `reference` calls, if large matrices can give small results.
     """
 
@@ -79,11 +79,11 @@ def _factorization(
 
     def example(draw: Sampler) -> Example:
         x = draw_matrices(draw, square)
-        params = {key: draw.choice(values) for key, values in (options or {}).items()}
+        params = {flag: draw.choice([False, True]) for flag in flags}
         return [(x + x.mT.conj()) / 2 if hermitian else x], params
 
-    def shortcut(x: Spec, **params: Any) -> Callable[[Array], Any] | None:
-        loops = getattr(_umath_linalg, gufunc, None) if gufunc else None
+    def shortcut(x: Spec) -> Callable[[Array], Any] | None:
+        loops = getattr(_umath_linalg, gufunc, None)
         if loops is None or cost(x) < _LONG_NS:
             return None
         declared = rule(x)
@@ -91,7 +91,8 @@ def _factorization(
         is_small = math.prod(parts[0][0]) <= _KEEPS_GIL
         return partial(_without_gil, loops, reference, parts) if is_small else None
 
-    return opaque(name, reference, rule, cost=cost, example=example, shortcut=shortcut)
+    options = {"shortcut": shortcut if gufunc else None, "forms": dict.fromkeys(flags, bool)}
+    return opaque(name, reference, rule, cost=cost, example=example, **options)
 
 
 def _without_gil(
@@ -137,7 +138,7 @@ CHOLESKY = _factorization(
     lambda m, n, dtype, upper: ((n, n), dtype),
     0.015,
     hermitian=True,
-    options={"upper": (False, True)},
+    flags=["upper"],
 )
 DET = _factorization("det", np.linalg.det, lambda m, n, dtype: ((), dtype), 0.02, gufunc="det")
 SLOGDET = _factorization(
@@ -175,10 +176,10 @@ QR = _factorization(
     _qr_results,
     0.2,
     square=False,
-    options={"complete": (False, True)},
+    flags=["complete"],
 )
 SVD = _factorization(
-    "svd", np.linalg.svd, _svd_results, 0.8, square=False, options={"full_matrices": (False, True)}
+    "svd", np.linalg.svd, _svd_results, 0.8, square=False, flags=["full_matrices"]
 )
 SVDVALS = _factorization(
     "svdvals",

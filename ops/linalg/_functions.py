@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.linalg import LinAlgError
 from numpy.typing import DTypeLike
 
-from ..._ir import Array
+from ..._ir import Array, AxisFromEnd, Signed
 from .. import _array as xp
 from .._array import DIAGONAL, conjugate, matmul, matrix_transpose, tensordot, vecdot, viewable
 from .._core import (
@@ -178,7 +178,7 @@ def _cross_example(draw: Sampler) -> Example:
     return [draw.array(shape, dtype), draw.array(shape, dtype)], {"axis": axis}
 
 
-@composite("cross", reference=np.linalg.cross, example=_cross_example)
+@composite("cross", reference=np.linalg.cross, forms={"axis": AxisFromEnd}, example=_cross_example)
 def CROSS(x1: Tensor, x2: Tensor, *, axis: int) -> Tensor:
     if any(x.shape[normalize_axis_index(axis, x.ndim, "cross")] != 3 for x in (x1, x2)):
         raise ValueError(f"cross: shapes {x1.shape} and {x2.shape} need length 3 on axis {axis}")
@@ -196,7 +196,7 @@ def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     reference=lambda x, *, n: np.linalg.matrix_power(x, n),
     example=lambda draw: ([draw_matrices(draw, square=True)], {"n": draw.choice(range(-2, 6))}),
 )
-def MATRIX_POWER(x: Tensor, *, n: int) -> Tensor:
+def MATRIX_POWER(x: Tensor, *, n: Signed) -> Tensor:
     check_matrices("matrix_power", x.shape, square=True)
     if n == 0:
         return copied(xp.broadcast_to(xp.eye(x.shape[-1], dtype=x.dtype), x.shape))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._ir import Array, Shape
+from ..._ir import Array, Positive, Shape
 from .. import _array as xp
 from .._core import Example, Operand, Sampler, Tensor, apply
 from ._layers import layer
@@ -57,7 +57,7 @@ def _conv2d_example(draw: Sampler) -> Example:
 
 
 @layer("conv2d", _plain_conv2d, _conv2d_example)
-def CONV2D(x: Tensor, weight: Tensor, *bias: Tensor, groups: int, **params: Any) -> Tensor:
+def CONV2D(x: Tensor, weight: Tensor, *bias: Tensor, groups: Positive, **params: Any) -> Tensor:
     check_images("conv2d", x.shape)
     *batch, channels, _, _ = x.shape
     if (

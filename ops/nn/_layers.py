@@ -1,6 +1,7 @@
 """Declaring the composites of `nn`, which all treat dtypes alike."""
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ def layer(
     """
 
     def widened(function: Callable[..., Any], astype: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)  # whose annotations are the forms of the params
         def call(*operands: Any, **params: Any) -> Any:
             numbers: Sequence[Any] = operands[:floats]
             dtype = np.result_type(*(x.dtype for x in numbers), 1.0)

@@ -82,11 +82,11 @@ def _plain_max_pool2d(x: Array, **params: Any) -> Any:
     reference=_plain_max_pool2d,
     example=lambda draw: _pooling_example(draw, draw.choice([1, 2])),
 )
-def MAX_POOL2D(x: Tensor, **params: Any) -> Tensor:
+def MAX_POOL2D(x: Tensor, *, ceil_mode: bool, **params: Any) -> Tensor:
     check_images("max_pool2d", x.shape)
     if x.dtype.kind not in "iuf":
         raise TypeError(f"max_pool2d is not defined for {x.dtype}")
-    slides = pooling_slides(x.shape, **params)
+    slides = pooling_slides(x.shape, ceil_mode=ceil_mode, **params)
     lowest = -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
     result = _pool(padded("max_pool2d", x, slides, lowest), slides, xp.maximum, xp.max)
     return copied(result) if params["size"] == (1, 1) else result
@@ -113,15 +113,15 @@ def _plain_avg_pool2d(x: Array, *, count_include_pad: bool, **params: Any) -> An
     _plain_avg_pool2d,
     lambda draw: _pooling_example(draw, count_include_pad=draw.choice([False, True])),
 )
-def AVG_POOL2D(x: Tensor, *, count_include_pad: bool, **params: Any) -> Tensor:
+def AVG_POOL2D(x: Tensor, *, ceil_mode: bool, count_include_pad: bool, **params: Any) -> Tensor:
     check_images("avg_pool2d", x.shape)
-    slides = pooling_slides(x.shape, **params)
+    slides = pooling_slides(x.shape, ceil_mode=ceil_mode, **params)
     factor = headroom(math.prod(params["size"]))
     sums = _pool(padded("avg_pool2d", x, slides, 0), slides, xp.add, xp.sum, factor)
     return sums / (divisors(x.shape, slides, count_include_pad) * factor).astype(x.dtype)
 
 
-def _pooling_attrs(
+def _pooling_params(
     size: Pair, stride: Pair | None, dilation: Pair, padding: Pair, ceil_mode: bool
 ) -> dict[str, Any]:
     return {
@@ -145,7 +145,8 @@ def max_pool2d(
 
     `stride` is by default `kernel_size`. With `ceil_mode`, a last window may run over the edge.
     """
-    return apply(MAX_POOL2D, x, **_pooling_attrs(kernel_size, stride, dilation, padding, ceil_mode))
+    params = _pooling_params(kernel_size, stride, dilation, padding, ceil_mode)
+    return apply(MAX_POOL2D, x, **params)
 
 
 def avg_pool2d(
@@ -160,5 +161,5 @@ def avg_pool2d(
 
     `stride` is by default `kernel_size`. With `ceil_mode`, a last window may run over the edge.
     """
-    params = _pooling_attrs(kernel_size, stride, 1, padding, ceil_mode)
+    params = _pooling_params(kernel_size, stride, 1, padding, ceil_mode)
     return apply(AVG_POOL2D, x, **params, count_include_pad=bool(count_include_pad))
