@@ -40,10 +40,10 @@ _COMMON_FORMS: dict[str, Any] = {
 class Kind(enum.Enum):
     """What a back end needs to know to lower an op."""
 
-    ELEMENTWISE = enum.auto()  # `ufunc` or `scalar_fn` over broadcast operands
+    ELEMENTWISE = enum.auto()  # `ufunc` or `reference` over broadcast operands
     CAST = enum.auto()  # one operand, converted and broadcast into the result
     SELECT = enum.auto()  # (condition, if true, if false), broadcast
-    REDUCTION = enum.auto()  # `ufunc.reduce` over the sorted axes in the attribute `axis`
+    REDUCTION = enum.auto()  # `ufunc.reduce` over the sorted axes in the param `axis`
     PRODUCT = enum.auto()  # a matrix product, with NumPy's rules for batches and vectors
     VIEW = enum.auto()  # other strides on the operand's memory
     COMPOSITE = enum.auto()  # stands for a program of other ops
@@ -58,43 +58,44 @@ MAPS = frozenset({Kind.ELEMENTWISE, Kind.CAST, Kind.SELECT})
 class Op:
     """Everything that dispatch, the back ends and the tests know about one op.
 
-    Operands are positional and attributes are keywords. Attributes are hashable plain data: None,
-    bool, int, float, str, dtypes and tuples of those.
+    Operands are positional and params are keywords. Params are hashable plain data: None, bool,
+    int, float, str, dtypes and tuples of those.
+
+    One of `ufunc`, `decomposition` and `reference` defines the result; a cast needs none. The
+    optional `shortcut`, `lowering` and `overwrite` give the same bits sooner.
 
     Attributes:
-        rule: `(*specs, **attrs)` gives `(shape, dtype)`, or a `Spec` to choose the layout, or a
+        rule: `(*specs, **params)` gives `(shape, dtype)`, or a `Spec` to choose the layout, or a
             list of those for several results. It raises on a mistake. A composite's gives its
             `Body`. A view needs one only if it changes the dtype, and that gives its `Spec` and how
             many bytes into the operand it starts.
-        reference: `(*arrays, **attrs)` computes the result with NumPy. A view's must only rearrange
-            strides and must give an array. Casts and ops with a ufunc need none. A
-            composite's is only what the tests hold it to.
-        shortcut: `(*specs, **attrs)` gives None, or a function of NumPy arrays that beats
-            `reference` by making its choices once for a signature. Its results have the reference's
-            bits. A composite's has its decomposition's, only serves calls that are cheap, and may
-            give None for values that it leaves to the decomposition.
+        reference: `(*arrays, **params)` computes the result with NumPy. A view's must only
+            rearrange strides and must give an array. An elementwise op's is compiled by the back
+            ends, so it must be correctly rounded arithmetic and `np.where`, on operands of the
+            result's dtype. A composite's is only what the tests hold it to.
+        shortcut: `(*specs, **params)` gives None, or a faster function of NumPy arrays for that
+            signature. A composite's only serves calls that are cheap, and may give None for values
+            that it leaves to the decomposition.
         decomposition: a composite as a function of tensors.
-        scalar_fn: instead of a ufunc, correctly rounded arithmetic and `np.where`, which NumPy runs
-            on arrays and the back ends compile. Its operands all have the result's dtype.
         cost: nanoseconds for each four bytes of the largest array involved, or
-            `(*specs, **attrs)` giving nanoseconds. A rough figure is enough.
+            `(*specs, **params)` giving nanoseconds. A rough figure is enough.
         promote: `(*dtypes)` gives the dtype of each operand. It is told `int`, `float` or `complex`
             for a Python scalar. Without it, scalars take their default dtypes.
         can_fail: `(*specs)` says whether some values make it raise. Opaque ones may, by default.
-        lowering: `(*specs, **attrs)` gives None, or the `Lowering` of an opaque call, which then
+        lowering: `(*specs, **params)` gives None, or the `Lowering` of an opaque call, which then
             cannot fail and may run inside a batch.
         exact: the result is correctly rounded, so NumPy's choice of loop cannot change it.
         overwrite: like `reference`, but writes into its first operand, which nothing else can see.
             It must write nothing if it raises, and do no harm if repeated. `cost` is for this form.
         shaped_like: the operand whose shape the result has, even if the others' depend on data.
-        loops: `(**attrs)` says whether it runs a loop that goes by `_looping.turns`.
+        loops: `(**params)` says whether it runs a loop that can be cancelled between iterations.
         user_code: it may block or use eagerly, so it only ever runs on a worker thread.
-        crosses: it takes values between devices. Its rule gives specs with their devices, also for
+        is_transfer: it moves values between devices. Its rule gives specs with devices, also for
             unknown lengths, and its reference gets and gives values wherever they are.
         forms: the type that each param must have if it comes from a file or another process, where
             a plain `int` is a count and `Annotated[type, test]` must pass its test. A name such as
             `axis` has a common form, and any other has its annotation in the op's functions.
-        example: `(sampler)` draws operands and attributes, for what covers every op in turn.
+        example: `(sampler)` draws operands and params, for the tests and benchmarks of every op.
     """
 
     name: str
@@ -104,7 +105,6 @@ class Op:
     shortcut: Callable[..., Callable[..., Any] | None] | None = None
     decomposition: Callable[..., Any] | None = None
     ufunc: np.ufunc | None = None
-    scalar_fn: Callable[..., Any] | None = None
     cost: float | Callable[..., float] = 1.0
     promote: Callable[..., tuple[DType, ...]] | None = None
     can_fail: Callable[..., bool] | None = None
@@ -118,6 +118,11 @@ class Op:
     _forms: dict[str, Any] = attrs.field(factory=dict)
     example: Callable[..., Any] | None = None
     calls: dict[Any, "Call"] = attrs.field(factory=dict, init=False)  # dispatch's cache
+
+    @property
+    def scalar_fn(self) -> Callable[..., Any] | None:
+        """What the back ends compile for an elementwise op that has no ufunc."""
+        return self.reference if self.kind is Kind.ELEMENTWISE else None
 
     @property
     def forms(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from operator import methodcaller
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from ._matmul import plain_product
 from ._op import Kind, Op, Params
@@ -27,19 +28,31 @@ def plain_form(
         return plain_product(inputs, output)
     if op.kind is Kind.REDUCTION:
         assert op.ufunc is not None
-        param_items = {**params, "dtype": output.dtype, "out": ...}
-        compute: Callable[..., Any] = partial(op.ufunc.reduce, **param_items)
-        if inputs[0].contiguous:
-            return compute
-    elif op.shortcut and (shortcut := op.shortcut(*inputs, **params)):
-        compute = shortcut
+        options = {**params, "dtype": output.dtype, "out": ...}
+        compute: Callable[..., Any] = partial(op.ufunc.reduce, **options)
+        return compute if inputs[0].contiguous else _conforming(compute, {}, output, op)
+    if op.shortcut and (shortcut := op.shortcut(*inputs, **params)):
+        compute, params = shortcut, {}
     else:
-        function = op.reference or op.scalar_fn
-        assert function is not None
-        compute = partial(function, **params) if params else function
+        assert op.reference is not None
+        compute = op.reference
     if op.kind is Kind.VIEW:
-        return compute
-    return lambda *arrays: conform(compute(*arrays), output, op)
+        return partial(compute, **params) if params else compute
+    return _conforming(compute, params, output, op)
+
+
+def _conforming(
+    compute: Callable[..., Any], params: Params, spec: Spec, op: Op
+) -> Callable[..., Any]:
+    dtype, shape = spec.dtype, spec.shape if spec.contiguous and not spec.parts else None
+
+    def run(*arrays: Array) -> Any:
+        value = compute(*arrays, **params) if params else compute(*arrays)
+        # The usual case is tested here, since `conform` would add 0.3 us to every small op.
+        as_declared = type(value) is ndarray and value.dtype is dtype and value.shape == shape
+        return value if as_declared and value.flags.carray else conform(value, spec, op)
+
+    return run
 
 
 def _cast(output: Spec, array: Array) -> Array:

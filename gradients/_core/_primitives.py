@@ -134,8 +134,8 @@ SCALE = declare(
     "scale",
     Kind.ELEMENTWISE,
     rule=_scale_rule,
-    scalar_fn=_scale_one,
-    reference=_scale_all,
+    reference=_scale_one,
+    shortcut=lambda *_: _scale_all,
     cost=2 * CHEAP,
     example=_two_arrays,
 )

@@ -80,7 +80,6 @@ CONCAT = opaque(
     lambda *arrays, axis: np.concatenate(arrays, axis),
     _concat_rule,
     lowering=_concat_lowering,
-    shortcut=lambda *_, axis: lambda *arrays: np.concatenate(arrays, axis),
     cost=CHEAP,
     example=_join_example,
 )
@@ -217,12 +216,7 @@ def _tile_example(draw: Sampler) -> Example:
     return [x], {"reps": tuple(draw.choice([1, 2, 3]) for _ in range(draw.choice([1, 2, 3])))}
 
 
-@composite(
-    "tile",
-    reference=np.tile,
-    shortcut=lambda _, *, reps: lambda x: np.tile(x, reps),
-    example=_tile_example,
-)
+@composite("tile", reference=np.tile, example=_tile_example)
 def TILE(x: Tensor, *, reps: Shape) -> Tensor:
     if min(reps, default=0) < 0:
         raise ValueError(f"tile: repetitions {reps} must not be negative")

@@ -36,7 +36,7 @@ def _gelu(x: Any) -> Any:
     return np.maximum(x, -6) * (0.5 * _erf(x * math.sqrt(0.5)) + 0.5)
 
 
-def _single_precision(name: str, formula: Callable[[Any], Any]) -> Op:
+def _single_precision(name: str, function: Callable[[Any], Any]) -> Op:
     def rule(x: Spec) -> tuple[Shape, DType]:
         if x.dtype != _FLOAT32:
             raise TypeError(f"{name} is not defined for {x.dtype}")
@@ -45,8 +45,8 @@ def _single_precision(name: str, formula: Callable[[Any], Any]) -> Op:
     def example(draw: Sampler) -> Example:
         return [draw.array(draw.shape(), _FLOAT32, -5, 5)], {}
 
-    cost = MODERATE  # on the engine; NumPy makes many passes
-    return declare(name, Kind.ELEMENTWISE, rule=rule, scalar_fn=formula, cost=cost, example=example)
+    options = {"rule": rule, "example": example, "cost": MODERATE}  # its cost on the engine
+    return declare(name, Kind.ELEMENTWISE, reference=function, **options)
 
 
 class _SciPyErf:

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import suppress
-from functools import partial
 from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -42,7 +41,7 @@ __all__ = [
 ]
 
 _INDEX = np.dtype(np.intp)
-_FEW = 1000  # elements, for which NumPy's own `nonzero` is as quick
+_FEW = 1000  # elements, up to which converting to booleans first gains nothing
 _WORTH_SPLITTING = 2**19  # elements; from here on a count is a sum, which threads can share
 
 
@@ -63,10 +62,7 @@ def _extreme(name: str, method: Any) -> Op:
         lines = 1 if axis is None else x.size / x.shape[axis]
         return 20 * lines + x.nbytes / 40 + (0 if in_place else x.size)
 
-    def shortcut(x: Spec, *, axis: int | None, keepdims: bool) -> Any:
-        return None if keepdims else lambda array: method(array, axis)
-
-    return opaque(name, method, rule, cost=cost, shortcut=shortcut, example=example)
+    return opaque(name, method, rule, cost=cost, example=example)
 
 
 ARGMAX = _extreme("argmax", np.ndarray.argmax)
@@ -74,7 +70,7 @@ ARGMIN = _extreme("argmin", np.ndarray.argmin)
 
 
 def _find(op: Op, x: Tensor, axis: SupportsIndex | None, keepdims: bool) -> Tensor:
-    axis = None if axis is None else one_axis(op.name, axis, x.ndim)
+    axis = None if axis is None else one_axis(op.name, axis, x._spec.ndim)
     return apply(op, x, axis=axis, keepdims=bool(keepdims))
 
 
@@ -89,15 +85,10 @@ def argmin(x: Operand, /, *, axis: SupportsIndex | None = None, keepdims: bool =
 
 
 def _count_nonzero(x: Array, *, axis: Shape, keepdims: bool) -> Any:
-    everything = len(axis) == x.ndim and not keepdims  # NumPy has a much faster loop for that
-    return np.count_nonzero(x, None if everything else axis, keepdims=keepdims)
-
-
-def _count_shortcut(x: Spec, *, axis: Shape, keepdims: bool) -> Any:
-    if len(axis) == x.ndim and not keepdims:
-        return lambda array: np.count_nonzero(array if x.dtype.kind in "biu" else array != 0)
-    total = partial(np.add.reduce, axis=axis, dtype=_INDEX, keepdims=keepdims)
-    return lambda array: total(array.astype(bool, copy=False))
+    if len(axis) < x.ndim or keepdims:
+        return np.count_nonzero(x, axis, keepdims=keepdims)
+    # NumPy counts a whole array much faster, and fastest if it holds booleans or integers.
+    return np.count_nonzero(x != 0 if x.size > _FEW and x.dtype.kind in "fc" else x)
 
 
 def _count_example(draw: Sampler) -> Example:
@@ -109,7 +100,6 @@ COUNT_NONZERO = opaque(
     "count_nonzero",
     _count_nonzero,
     lambda x, *, axis, keepdims: (reduced_shape(x.shape, axis, keepdims), _INDEX),
-    shortcut=_count_shortcut,
     example=_count_example,
 )
 

@@ -57,7 +57,7 @@ def reference(op, arrays, attrs):
         if op.kind is Kind.REDUCTION:
             return op.ufunc.reduce(*arrays, **attrs)
         if op.kind is not Kind.CAST:
-            return (op.ufunc or op.scalar_fn)(*arrays)
+            return op.ufunc(*arrays)
         (array,) = arrays
         result = np.empty(attrs.get("shape", array.shape), attrs.get("dtype", array.dtype))
         np.copyto(result, array, casting="unsafe")

@@ -40,7 +40,7 @@ def _reference(op: Op, attributes: dict[str, Any], result: Any) -> Callable[...,
     if op.kind is Kind.PRODUCT:
         return np.matmul
     ufunc = op.ufunc.reduce if op.ufunc and op.kind is Kind.REDUCTION else op.ufunc
-    function = op.reference or ufunc or op.scalar_fn
+    function = op.reference or ufunc
     assert function is not None, f"{op.name} has no reference"
     return partial(function, **attributes)
 
