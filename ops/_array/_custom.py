@@ -57,10 +57,11 @@ def define_op(
     *,
     rule: Callable[..., Any] | None = None,
     name: str | None = None,
+    can_raise: bool = True,
 ) -> CustomOp: ...
 @overload
 def define_op(
-    *, rule: Callable[..., Any] | None = None, name: str | None = None
+    *, rule: Callable[..., Any] | None = None, name: str | None = None, can_raise: bool = True
 ) -> Callable[[Callable[..., Any]], CustomOp]: ...
 def define_op(
     function: Callable[..., Any] | None = None,
@@ -68,6 +69,7 @@ def define_op(
     *,
     rule: Callable[..., Any] | None = None,
     name: str | None = None,
+    can_raise: bool = True,
 ) -> Any:
     """Make a tensor op of a NumPy function or a ufunc. It also works as a decorator.
 
@@ -79,13 +81,18 @@ def define_op(
             that depends on data is None. By default the one result has the operands' broadcast
             shape and promoted dtype. A ufunc needs no rule.
         name: What errors and statuses call the op. By default it is the function's name.
+        can_raise: False promises that a ufunc never raises, which lets it join fused batches. Only
+            a ufunc that is neither NumPy's nor SciPy's needs it.
     """
     if function is None:
-        return partial(define_op, rule=rule, name=name)
+        return partial(define_op, rule=rule, name=name, can_raise=can_raise)
     if not callable(function):
         raise TypeError(f"define_op needs a function or a ufunc, not {function!r}")
     if rule is None and isinstance(getattr(function, "ufunc", function), np.ufunc):
-        op = op_of_ufunc(function) if name is None else define_ufunc(function, name)
+        if name is None and can_raise:
+            op = op_of_ufunc(function)
+        else:
+            op = define_ufunc(function, function.__name__ if name is None else name, can_raise)
     else:
         name = name or getattr(function, "__name__", type(function).__name__)
         op = _define_function(function, rule, free_name(str(name)))

@@ -1,6 +1,5 @@
 """The op of any ufunc: NumPy's, SciPy's, Numba's or another library's."""
 
-import re
 import sys
 from functools import lru_cache
 from typing import Any
@@ -34,7 +33,7 @@ def is_elementwise(ufunc: np.ufunc) -> bool:
     return ufunc.signature is None and not (ufunc.types and all("O" in t for t in ufunc.types))
 
 
-def define_ufunc(function: Any, name: str) -> Op:
+def define_ufunc(function: Any, name: str, can_raise: bool = True) -> Op:
     ufunc: np.ufunc = getattr(function, "ufunc", function)  # Numba wraps its own
     if not is_elementwise(ufunc):
         raise TypeError(
@@ -60,25 +59,12 @@ def define_ufunc(function: Any, name: str) -> Op:
 
     if ufunc.nout > 1:
         return register_user_op(Op(name, Kind.OPAQUE, rule, ufunc, cost=2 * DEAR, promote=promote))
-    options: dict[str, Any] = {
-        "rule": rule,
-        "promote": promote,
-        "can_fail": lambda *_: _may_raise(function),
-    }
+    may_fail = can_raise and not _is_trusted(ufunc)
+    options: dict[str, Any] = {"rule": rule, "promote": promote, "can_fail": lambda *_: may_fail}
     return register_user_op(elementwise_op(name, ufunc, 2 * DEAR, **options))
 
 
-def _may_raise(ufunc: Any) -> bool:
-    """Whether its loops might set a Python exception, which the engine has no way to receive."""
-    for library in ("numpy", "scipy.special"):
-        if getattr(sys.modules.get(library), ufunc.__name__, None) is ufunc:
-            return False
-    try:
-        # A Numba kernel returns a status, and 0 is success. Its code says what it can return.
-        return not all(
-            set(re.findall(r"ret i32 ([^\s,]+)", str(code))) == {"0"}
-            for kernel in ufunc._dispatcher.overloads.values()
-            for code in [kernel.library.get_function(kernel.fndesc.llvm_func_name)]
-        )
-    except (AttributeError, NameError):  # not Numba's, or its code is not to be had
-        return True
+def _is_trusted(ufunc: np.ufunc) -> bool:
+    """Whether it is NumPy's or SciPy's. The engine would lose an exception from another's loop."""
+    libraries = map(sys.modules.get, ("numpy", "scipy.special"))
+    return any(getattr(library, ufunc.__name__, None) is ufunc for library in libraries)

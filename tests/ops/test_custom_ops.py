@@ -142,9 +142,14 @@ def test_numba_ufuncs_work_whenever_they_are_compiled(signatures):
     assert ufunc(eg.arange(3.0), 2.0).tolist() == [1, 3, 5]
 
 
-def test_scipy_and_numba_ufuncs_join_fused_batches(gate):
-    assert eg.warm_up()
+def test_a_numba_ufunc_runs_alone_by_default():
     halve = eg.define_op(numba.vectorize(["float64(float64)"])(lambda x: x / 2))
+    assert halve.op.can_fail() and not eg.define_op(scipy.special.expit).op.can_fail()
+
+
+def test_scipy_ufuncs_and_numba_ufuncs_that_cannot_raise_join_fused_batches(gate):
+    assert eg.warm_up()
+    halve = eg.define_op(can_raise=False)(numba.vectorize(["float64(float64)"])(lambda x: x / 2))
     values = np.linspace(0, 1, 10_000)
     with eg.Executor() as executor:
         shut = gate(executor)
