@@ -25,12 +25,12 @@ from ._core import (
     Sampler,
     Tensor,
     apply,
+    as_shape,
     beside,
     constant,
     current_tracer,
     int_tuple,
     opaque,
-    relaxed_traces,
 )
 
 __all__ = [
@@ -175,9 +175,7 @@ def _shape(size: Size, *parameters: Any) -> Shape:
     shapes = parameters and [each.shape for each in parameters if isinstance(each, Tensor)]
     if size is None:
         return np.broadcast_shapes(*shapes) if shapes else ()
-    shape = int_tuple(size)
-    if shape and (any(n < 0 for n in shape) if relaxed_traces else min(shape) < 0):
-        raise ValueError(f"size {shape} has a negative length")
+    shape = as_shape(size)
     if shapes and np.broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"parameters of shapes {shapes} cannot be broadcast to size {shape}")
     return shape
@@ -257,9 +255,8 @@ class Generator:
     def _draw(self, op: Op, *operands: Tensor, **params: Any) -> Tensor:
         if ambient.get().interceptors or (operands and {x.device for x in operands} != {CPU}):
             return apply(op, beside(_next_key(self), *operands), *operands, **params)
-        key = Tensor(
-            np.frombuffer(self._next_digest(), KEY_DTYPE), KEY_SPEC
-        )  # the same, only sooner
+        # With no trace or device to tell, the key needs none of what `_next_key` does.
+        key = Tensor(np.frombuffer(self._next_digest(), KEY_DTYPE), KEY_SPEC)
         return apply(op, key, *operands, **params)
 
     def spawn(self, n_children: int) -> "list[Generator]":

@@ -23,6 +23,7 @@ from .._core import (
     composite,
     int_tuple,
     one_axis,
+    one_operand,
     opaque,
     take_view,
     with_length,
@@ -384,10 +385,7 @@ def pad(
 
 
 def _triangle(name: str, reference: Any, lower: bool) -> Op:
-    def example(draw: Sampler) -> Example:
-        return [draw.array(draw.shape(min_dims=2), draw.dtype())], {"k": draw.choice(range(-2, 3))}
-
-    @composite(name, reference=reference, example=example)
+    @composite(name, reference=reference, example=one_operand(min_dims=2, k=range(-2, 3)))
     def op(x: Tensor, *, k: int) -> Tensor:
         if x.ndim < 2:
             raise ValueError(f"{name} needs at least two axes, not shape {x.shape}")
@@ -444,12 +442,7 @@ def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Te
     )
 
 
-def _diff_example(draw: Sampler) -> Example:
-    x = draw.array(draw.shape(min_dims=1), draw.dtype())
-    return [x], {"n": draw.choice([1, 2]), "axis": draw.axis(x.shape)}
-
-
-@composite("diff", reference=np.diff, example=_diff_example)
+@composite("diff", reference=np.diff, example=one_operand(min_dims=1, n=[1, 2], axis=Sampler.axis))
 def DIFF(x: Tensor, *, n: _Order, axis: int) -> Tensor:
     if n < 0:
         raise ValueError(f"diff: the order {n} must not be negative")

@@ -36,7 +36,6 @@ from .._core import (
     Operand,
     Sampler,
     Tensor,
-    any_array,
     apply,
     apply_on,
     as_dtype,
@@ -83,7 +82,7 @@ def _adopt_as(result: Any, *, dtype: DType) -> Array:
 
 
 def _adopt_example(draw: Sampler) -> Example:
-    (x,), _ = any_array(draw)
+    x = draw.array(draw.shape(), draw.dtype())
     return [x], {"dtype": x.dtype}
 
 

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from ..._ir import Shape
-from .._core import NUMBER, PACK, Example, Sampler, Tensor, apply, composite
+from .._core import NUMBER, PACK, Tensor, apply, composite, one_operand
 from ._shapes import RESHAPE
 
 
@@ -21,16 +21,11 @@ def GUARD(*, holds: bool) -> Tensor:
     return apply(NUMBER, value=1, dtype=np.dtype(bool))
 
 
-def _reshape_example(draw: Sampler) -> Example:
-    x = draw.array(draw.shape(), draw.dtype())
-    return [x], {"shape": x.shape[::-1]}
-
-
 @composite(
     "reshape_copy",
     reference=partial(np.reshape, copy=True),
     forms=RESHAPE.forms,
-    example=_reshape_example,
+    example=one_operand(shape=lambda _, shape: shape[::-1]),
 )
 def RESHAPE_COPY(x: Tensor, *, shape: Shape) -> Tensor:
     """Stands in for a `reshape` that was a view in the layout that was traced."""

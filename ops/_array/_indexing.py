@@ -5,7 +5,7 @@ import opcode
 import operator
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Annotated, Any, SupportsIndex
+from typing import Annotated, Any, SupportsIndex, cast
 
 import numpy as np
 
@@ -56,6 +56,7 @@ from .._core import (
     one_axis,
     opaque,
     overwrite_now,
+    picked,
     prepare,
     promoted,
     relaxed_traces,
@@ -65,7 +66,6 @@ from .._core import (
     take_pick,
     take_view,
     update,
-    view_key,
     with_length,
 )
 from ._conversion import asarray
@@ -241,8 +241,7 @@ def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
     if indices:
         indices = [copied_if_view(index, base) for index in indices]
     elif _names_element(x, key):
-        indices = key
-        key = (ARRAY,) * len(key)
+        key, indices = cast(Key, (ARRAY,) * len(key)), key
     update(base, ASSIGN, value, *indices, path=path, key=key)
 
 
@@ -339,14 +338,10 @@ def _assign_lowering(
     """Only for a box of half of `x` or more: a smaller one is better written in place."""
     if indices or value.dtype != x.dtype or any(name != SLICE.name for name, _ in path):
         return None
-    spans = list(map(range, x.shape))
-    for each in (*(dict(params)["key"] for _, params in path), key):
-        if not all(type(entry) is tuple or entry == ELLIPSIS for entry in each):
-            return None
-        items = list(view_key(each))
-        at = items.index(...)
-        items[at : at + 1] = [slice(None)] * (x.ndim + 1 - len(items))
-        spans = [span[item] for span, item in zip(spans, items, strict=True)]
+    keys = *(dict(params)["key"] for _, params in path), key
+    if not all(type(entry) is tuple or entry == ELLIPSIS for each in keys for entry in each):
+        return None
+    spans = picked(x.shape, *keys)
     box = Box(1, tuple([span.start for span in spans]), tuple(map(len, spans)))
     if any(span.step != 1 for span in spans) or 2 * math.prod(box.shape) < x.size:
         return None

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from ..._ir import DType, Op, Shape, Spec
 from .._core import (
+    FLAG,
     Example,
     Ints,
     Operand,
@@ -17,6 +18,7 @@ from .._core import (
     as_dtype,
     composite,
     one_axis,
+    one_operand,
     opaque,
     reduction,
     sorted_axes,
@@ -133,11 +135,6 @@ def _inexact(dtype: DType) -> DType:
     return dtype if dtype.kind in "fc" else np.dtype(np.float64)
 
 
-def _mean_example(draw: Sampler) -> Example:
-    x = draw.array(draw.shape(min_side=1), draw.dtype())
-    return [x], {"axis": draw.axes(x.shape), "keepdims": draw.choice([False, True])}
-
-
 def _spread_example(draw: Sampler) -> Example:
     x = draw.array(draw.shape(min_dims=1, min_side=2), draw.dtype())
     axis = draw.axes(x.shape) or (0,)
@@ -145,7 +142,9 @@ def _spread_example(draw: Sampler) -> Example:
     return [x], {"axis": axis, "keepdims": draw.choice([False, True]), "correction": correction}
 
 
-@composite("mean", reference=np.mean, example=_mean_example)
+@composite(
+    "mean", reference=np.mean, example=one_operand(min_side=1, axis=Sampler.axes, keepdims=FLAG)
+)
 def MEAN(x: Tensor, *, axis: Shape, keepdims: bool) -> Tensor:
     half = x.dtype == np.float16
     total = sum(x, axis=axis, keepdims=keepdims, dtype=np.float32 if half else _inexact(x.dtype))

@@ -9,6 +9,7 @@ import numpy as np
 from ..._ir import UNKNOWN, Array, DType, Op, Shape, Spec
 from .._core import (
     CHEAP,
+    FLAG,
     GIL_CHUNK,
     PYTHON_SCALARS,
     Example,
@@ -20,6 +21,7 @@ from .._core import (
     apply_several,
     beside,
     one_axis,
+    one_operand,
     opaque,
     reduced_shape,
     sorted_axes,
@@ -91,16 +93,11 @@ def _count_nonzero(x: Array, *, axis: Shape, keepdims: bool) -> Any:
     return np.count_nonzero(x != 0 if x.size > _FEW and x.dtype.kind in "fc" else x)
 
 
-def _count_example(draw: Sampler) -> Example:
-    x = draw.array(draw.shape(), draw.dtype())
-    return [x], {"axis": draw.axes(x.shape), "keepdims": draw.choice([False, True])}
-
-
 COUNT_NONZERO = opaque(
     "count_nonzero",
     _count_nonzero,
     lambda x, *, axis, keepdims: (reduced_shape(x.shape, axis, keepdims), _INDEX),
-    example=_count_example,
+    example=one_operand(axis=Sampler.axes, keepdims=FLAG),
 )
 
 
@@ -136,7 +133,7 @@ NONZERO = opaque(
     _nonzero_rule,
     shortcut=lambda x: _nonzero_by_division if x.size > _FEW else None,
     cost=lambda x: 2.0 * x.size * x.ndim,
-    example=lambda draw: ([draw.array(draw.shape(min_dims=1), draw.dtype())], {}),
+    example=one_operand(min_dims=1),
 )
 
 
@@ -256,13 +253,12 @@ def _unique_rule(x: Spec, *, indices: bool, inverse: bool, counts: bool) -> list
     return [((UNKNOWN,), x.dtype), *extras]
 
 
-def _unique_example(draw: Sampler) -> Example:
-    params = {name: draw.choice([False, True]) for name in ("indices", "inverse", "counts")}
-    return [draw.array(draw.shape(), draw.dtype())], params
-
-
 UNIQUE = opaque(
-    "unique", _unique, _unique_rule, cost=lambda x, **_: 50.0 * x.size, example=_unique_example
+    "unique",
+    _unique,
+    _unique_rule,
+    cost=lambda x, **_: 50.0 * x.size,
+    example=one_operand(indices=FLAG, inverse=FLAG, counts=FLAG),
 )
 
 

@@ -29,6 +29,7 @@ from .._core import (
     current_tracer,
     int_tuple,
     one_axis,
+    one_operand,
     present,
     relaxed_traces,
     sorted_axes,
@@ -62,11 +63,6 @@ def _slice_example(draw: Sampler) -> Example:
     return [x], {"key": (*draw.choice([(), (None,)]), *key)}
 
 
-def _permute_example(draw: Sampler) -> Example:
-    x = draw.array(draw.shape(), draw.dtype())
-    return [x], {"axes": tuple(draw.rng.permutation(x.ndim).tolist())}
-
-
 def _reshape_example(draw: Sampler) -> Example:
     x = draw.array(draw.shape(), draw.dtype())
     at = draw.choice(range(x.ndim + 1))  # adding an axis is possible in every layout
@@ -96,7 +92,7 @@ PERMUTE_DIMS = view(
     "permute_dims",
     lambda x, *, axes: x.transpose(axes),
     shortcut=lambda _, *, axes: lambda x: x.transpose(axes),
-    example=_permute_example,
+    example=one_operand(axes=lambda draw, shape: tuple(draw.rng.permutation(len(shape)).tolist())),
 )
 RESHAPE = view(
     "reshape",

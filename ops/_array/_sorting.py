@@ -8,6 +8,7 @@ import numpy as np
 
 from ..._ir import Array, DType, Shape, Spec, allocate, spec_of
 from .._core import (
+    FLAG,
     REVERSED,
     Example,
     Operand,
@@ -16,6 +17,7 @@ from .._core import (
     along,
     apply,
     one_axis,
+    one_operand,
     opaque,
     view_key,
     with_length,
@@ -78,29 +80,19 @@ def _comparisons(x: Spec, axis: int) -> float:
     return x.size * math.log2(x.shape[axis] + 2)
 
 
-def _sort_example(draw: Sampler) -> Example:
-    x = draw.array(draw.shape(min_dims=1), draw.dtype())
-    return [x], {"axis": draw.axis(x.shape), "descending": draw.choice([False, True])}
-
-
-def _argsort_example(draw: Sampler) -> Example:
-    operands, params = _sort_example(draw)
-    return operands, {**params, "stable": True}
-
-
 SORT = opaque(
     "sort",
     _sort,
     lambda x, **_: (x.shape, x.dtype),
     cost=lambda x, *, axis, **_: _comparisons(x, axis) * (8 if x.dtype.kind == "c" else 0.5),
-    example=_sort_example,
+    example=one_operand(min_dims=1, axis=Sampler.axis, descending=FLAG),
 )
 ARGSORT = opaque(
     "argsort",
     _argsort,
     lambda x, **_: (x.shape, _INDEX),
     cost=lambda x, *, axis, **_: _comparisons(x, axis) * 4,
-    example=_argsort_example,
+    example=one_operand(min_dims=1, axis=Sampler.axis, descending=FLAG, stable=[True]),
 )
 
 

@@ -1,7 +1,7 @@
 """The op of any ufunc: NumPy's, SciPy's, Numba's or another library's."""
 
 import sys
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from .._core import (
     DEAR,
     as_dtype,
     broadcast_shape,
-    elementwise_op,
     free_name,
     is_built_in,
     loop_dtypes,
@@ -57,11 +56,11 @@ def define_ufunc(function: Any, name: str, can_raise: bool = True) -> Op:
         results = [(broadcast_shape(name, *specs), dtype) for dtype in dtypes]
         return results if ufunc.nout > 1 else results[0]
 
+    declare = partial(Op, name, rule=rule, promote=promote, cost=2 * DEAR)
     if ufunc.nout > 1:
-        return register_user_op(Op(name, Kind.OPAQUE, rule, ufunc, cost=2 * DEAR, promote=promote))
+        return register_user_op(declare(Kind.OPAQUE, reference=ufunc))
     may_fail = can_raise and not _is_trusted(ufunc)
-    options: dict[str, Any] = {"rule": rule, "promote": promote, "can_fail": lambda *_: may_fail}
-    return register_user_op(elementwise_op(name, ufunc, 2 * DEAR, **options))
+    return register_user_op(declare(Kind.ELEMENTWISE, ufunc=ufunc, can_fail=lambda *_: may_fail))
 
 
 def _is_trusted(ufunc: np.ufunc) -> bool:

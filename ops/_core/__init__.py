@@ -1,6 +1,5 @@
 """`Tensor`, dispatch, views and writes, and the means to declare an op."""
 
-from . import _dtypes
 from ._aliasing import ViewMethods, is_watched_apart, take_again, take_pick, take_view
 from ._assigning import (
     adopt_update,
@@ -13,7 +12,7 @@ from ._assigning import (
     update,
 )
 from ._axes import Ints, int_tuple, one_axis, reduced_shape, sorted_axes, with_length
-from ._casts import ASTYPE, NUMBER, PACK, any_array, check_cast, copied
+from ._casts import ASTYPE, NUMBER, PACK, check_cast, copied
 from ._declare import (
     CHEAP,
     DEAR,
@@ -25,7 +24,6 @@ from ._declare import (
     composite,
     declare,
     elementwise,
-    elementwise_op,
     free_name,
     is_built_in,
     loop_dtypes,
@@ -52,6 +50,7 @@ from ._dtypes import (
     DTypeKind,
     UnsupportedDTypeError,
     as_dtype,
+    can_cast,
     complex128,
     float16,
     float64,
@@ -60,7 +59,7 @@ from ._dtypes import (
     isdtype,
     result_type,
 )
-from ._examples import Example, Sampler
+from ._examples import FLAG, Example, Sampler, one_operand
 from ._in_place import combine_in_place
 from ._keys import (
     ARRAY,
@@ -73,6 +72,7 @@ from ._keys import (
     along,
     check_bounds,
     numpy_key,
+    picked,
     selected_shape,
     view_key,
 )

@@ -5,13 +5,9 @@ import numpy as np
 from ..._ir import Array, DType, Kind, Shape, Spec, spec_of
 from ._declare import CHEAP, composite, declare
 from ._dispatch import apply, constant
-from ._examples import Example, Sampler
+from ._examples import Example, Sampler, one_operand
 from ._keys import AnyInt
 from ._tensor import Tensor
-
-
-def any_array(draw: Sampler) -> Example:
-    return [draw.array(draw.shape(), draw.dtype())], {}
 
 
 def check_cast(source: DType, target: DType) -> None:
@@ -33,7 +29,7 @@ ASTYPE = declare("astype", Kind.CAST, rule=_astype_rule, cost=CHEAP, example=_as
 
 
 PACK = declare(
-    "pack", Kind.CAST, rule=lambda x: spec_of(x.shape, x.dtype), cost=CHEAP, example=any_array
+    "pack", Kind.CAST, rule=lambda x: spec_of(x.shape, x.dtype), cost=CHEAP, example=one_operand()
 )
 """A copy in C order."""
 

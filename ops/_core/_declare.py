@@ -78,12 +78,7 @@ def promoted(*kinds: Any) -> DType:
     return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
 
 
-def elementwise(name: str, ufunc: np.ufunc, cost: float = MODERATE, **options: Any) -> Op:
-    """An op that a ufunc with one result computes. Examples keep to `domain` and `kinds`."""
-    return register(elementwise_op(name, ufunc, cost, **options))
-
-
-def elementwise_op(
+def elementwise(
     name: str,
     ufunc: np.ufunc,
     cost: float,
@@ -92,7 +87,7 @@ def elementwise_op(
     kinds: str = "biufc",
     **options: Any,
 ) -> Op:
-    """`elementwise`, not yet registered."""
+    """An op that a ufunc with one result computes. Examples keep to `domain` and `kinds`."""
 
     def rule(*specs: Spec) -> tuple[Shape, DType]:
         dtypes = loop_dtypes(name, ufunc, *(spec.dtype for spec in specs))
@@ -108,7 +103,7 @@ def elementwise_op(
         return [draw.array(each, dtype, *domain) for each in shapes], {}
 
     options = {"rule": rule, "promote": promote, "example": example, **options}
-    return Op(name, Kind.ELEMENTWISE, ufunc=ufunc, cost=cost, **options)
+    return declare(name, Kind.ELEMENTWISE, ufunc=ufunc, cost=cost, **options)
 
 
 def reduction(name: str, ufunc: np.ufunc, **options: Any) -> Op:

@@ -1,7 +1,7 @@
 """Drawing valid operands for an op, so that tests and benchmarks can cover the whole registry."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
@@ -12,7 +12,9 @@ from ..._ir import Array, DType, Shape
 T = TypeVar("T")
 
 Example: TypeAlias = tuple[Sequence[Array], dict[str, Any]]
-"""Operands and attributes."""
+"""Operands and params."""
+
+FLAG = (False, True)
 
 
 @attrs.frozen
@@ -69,3 +71,22 @@ class Sampler:
         if dtype.kind == "c":
             return np.asarray(values + 1j * self.rng.uniform(-1, 1, shape), dtype)
         return np.asarray(values, dtype)
+
+
+def one_operand(
+    kinds: str = "biufc", min_dims: int = 0, min_side: int = 0, **params: Any
+) -> Callable[[Sampler], Example]:
+    """The `example` of an op of one array.
+
+    Each param is given as a sequence to choose from, or as a function of the sampler and the
+    array's shape, such as `Sampler.axis`.
+    """
+
+    def example(draw: Sampler) -> Example:
+        x = draw.array(draw.shape(min_dims, min_side=min_side), draw.dtype(kinds))
+        return [x], {
+            name: how(draw, x.shape) if callable(how) else draw.choice(how)
+            for name, how in params.items()
+        }
+
+    return example

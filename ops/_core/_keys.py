@@ -47,8 +47,8 @@ def view_key(key: Key) -> tuple[Any, ...]:
     return numpy_key(key if ELLIPSIS in key else (*key, ELLIPSIS), ())
 
 
-def joined(shape: Shape, *keys: Key) -> Key:
-    """The one key, with an entry for each axis, for keys in turn that have no arrays or None."""
+def picked(shape: Shape, *keys: Key) -> list[Any]:
+    """The range or index on each axis that `keys` select in turn. They have no arrays or None."""
     picks: list[Any] = list(map(range, shape))
     for key in keys:
         axes = [axis for axis, pick in enumerate(picks) if type(pick) is range]
@@ -57,7 +57,12 @@ def joined(shape: Shape, *keys: Key) -> Key:
         items[at : at + 1] = [slice(None)] * (len(axes) + 1 - len(items))
         for axis, item in zip(axes, items, strict=True):
             picks[axis] = picks[axis][item]
-    return tuple([_as_slice(pick) if type(pick) is range else pick for pick in picks])
+    return picks
+
+
+def joined(shape: Shape, *keys: Key) -> Key:
+    """One key that selects what `keys` do in turn."""
+    return tuple([_as_slice(x) if type(x) is range else x for x in picked(shape, *keys)])
 
 
 def _as_slice(span: range) -> Entry:
@@ -76,7 +81,7 @@ def selected_shape(shape: Shape, key: Key, indices: Sequence[Spec]) -> Shape:
     if used > len(shape):
         raise IndexError(f"too many indices: shape {shape} has {len(shape)} axes, not {used}")
     kept: list[int] = []
-    picked: list[Shape] = []  # the shapes of the integers, arrays and masks
+    advanced: list[Shape] = []  # the shapes of the integers, arrays and masks
     positions, insert_at = list[int](), 0
     axis, remaining = 0, iter(indices)
     for position, entry in enumerate(key):
@@ -91,12 +96,12 @@ def selected_shape(shape: Shape, key: Key, indices: Sequence[Spec]) -> Shape:
         else:
             index = entry if isinstance(entry, int) else next(remaining)
             lengths, axis = _pick(index, shape, axis)
-            picked.append(lengths)
+            advanced.append(lengths)
             positions.append(position)
             insert_at = len(kept)
     if positions and positions[-1] - positions[0] >= len(positions):
-        insert_at = 0  # picks that are not side by side go first
-    return (*kept[:insert_at], *_broadcast(picked), *kept[insert_at:], *shape[axis:])
+        insert_at = 0  # advanced indices that are not adjacent put their axes first
+    return (*kept[:insert_at], *_broadcast(advanced), *kept[insert_at:], *shape[axis:])
 
 
 def _pick(index: int | Spec, shape: Shape, axis: int) -> tuple[Shape, int]:

@@ -12,20 +12,19 @@ import numpy as np
 from .. import _array as xp
 from .. import fft, linalg
 from .._array import as_operand
-from .._core import Tensor, _dtypes
+from .._core import Tensor, can_cast, result_type
 from ._methods import TensorMethods
 
 # Where ours takes an argument at all, it has NumPy's position or name, meaning and default.
 _SAME = {
     "numpy": """
-        astype broadcast_arrays broadcast_to can_cast count_nonzero empty_like expand_dims
-        full_like imag matrix_transpose moveaxis nonzero ones_like real result_type
-        tile unique_all unique_counts unique_inverse unique_values unstack zeros_like
-        cumulative_prod cumulative_sum meshgrid
+        astype broadcast_arrays broadcast_to count_nonzero cumulative_prod cumulative_sum
+        empty_like expand_dims full_like imag matrix_transpose meshgrid moveaxis nonzero ones_like
+        real tile unique_all unique_counts unique_inverse unique_values unstack zeros_like
     """,
     "numpy.linalg": """
         cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power
-        matrix_transpose outer slogdet solve svd svdvals tensordot trace vecdot vector_norm
+        matrix_transpose norm outer slogdet solve svd svdvals tensordot trace vecdot vector_norm
     """,
     "numpy.fft": """
         fft fftn fftshift hfft ifft ifftn ifftshift ihfft irfft irfftn rfft rfftn
@@ -42,12 +41,10 @@ def equivalent_of(function: Callable[..., Any]) -> Any:
     """None if there is none. It goes by name, so that NumPy's submodules need not be imported."""
     module, name = function.__module__, function.__name__
     if name in _SAME.get(module, "").split():
-        if name in _dtypes.__all__:
-            return getattr(_dtypes, name)
         return getattr({"numpy": xp, "numpy.fft": fft, "numpy.linalg": linalg}[module], name)
     if module == "numpy":
         return getattr(Tensor, name) if name in _METHODS.split() else _ADAPTED.get(name)
-    return {"norm": _norm, "qr": _qr}.get(name) if module == "numpy.linalg" else None
+    return _qr if (module, name) == ("numpy.linalg", "qr") else None
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
@@ -92,18 +89,11 @@ def _qr(a: Tensor, mode: Any = "reduced") -> Any:
     return linalg.qr(a, mode=mode) if mode in ("reduced", "complete") else NotImplemented
 
 
-def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if ord is None or isinstance(axis, int | np.integer) or (axis is None and x.ndim == 1):
-        return linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None else ord)
-    if axis is None and x.ndim == 2:
-        return linalg.matrix_norm(x, keepdims=keepdims, ord=ord)
-    return NotImplemented
-
-
 _ADAPTED: dict[str, Callable[..., Any]] = {
     "amax": TensorMethods.max,
     "amin": TensorMethods.min,
     "around": TensorMethods.round,
+    "can_cast": can_cast,
     "clip": _clip,
     "concatenate": lambda arrays, axis=0: xp.concat(arrays, axis=axis),
     "copy": lambda a: xp.astype(a, a.dtype),
@@ -122,6 +112,7 @@ _ADAPTED: dict[str, Callable[..., Any]] = {
     "outer": lambda a, b: xp.reshape(a, (-1, 1)) * xp.reshape(b, (1, -1)),
     "ravel": lambda a: a.ravel(),
     "reshape": lambda a, shape, *, copy=None: a.reshape(shape, copy=copy),
+    "result_type": result_type,
     "roll": lambda a, shift, axis=None: xp.roll(a, shift, axis=axis),
     "shape": lambda a: a.shape,
     "size": lambda a: a.size,

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from ..._ir import Array, Shape
 from .. import _array as xp
-from .._core import Example, Sampler, Tensor, apply, int_tuple, view
+from .._core import Sampler, Tensor, apply, int_tuple, one_operand, view
 
 Pair: TypeAlias = int | Sequence[int]
 """A value for y and one for x, or one for both."""
@@ -41,13 +41,8 @@ def _windows(x: Array, *, axis: int, size: int, stride: int, dilation: int) -> A
     return as_strided(x, shape, strides, writeable=False)
 
 
-def _windows_example(draw: Sampler) -> Example:
-    x = draw.array(draw.shape(min_dims=1, min_side=3), draw.dtype())
-    stride, dilation = draw.choice([1, 2]), draw.choice([1, 2])
-    return [x], {"axis": draw.axis(x.shape), "size": 2, "stride": stride, "dilation": dilation}
-
-
-WINDOWS = view("windows", _windows, example=_windows_example)
+_example = one_operand("biufc", 1, 3, axis=Sampler.axis, size=[2], stride=[1, 2], dilation=[1, 2])
+WINDOWS = view("windows", _windows, example=_example)
 """`axis` comes to count a window's positions, and a new last axis runs through the window."""
 
 
