@@ -56,7 +56,7 @@ _OPPOSITE: dict[str | None, Norm] = {
 }
 
 
-class _Witness:
+class _GufuncProbe:
     """Given as a transform's `out`, it is told which gufunc NumPy would call, and with what."""
 
     def __array_ufunc__(
@@ -87,7 +87,7 @@ def _transform(name: str) -> Op:
 
     def lowering(x: Spec, *, n: int | None, axis: int, norm: Norm) -> Lines:
         stand_in = np.broadcast_to(np.zeros((), x.dtype), x.shape)
-        lines: Lines = getattr(np.fft, name)(stand_in, n, axis, norm, _Witness())
+        lines: Lines = getattr(np.fft, name)(stand_in, n, axis, norm, _GufuncProbe())
         return lines
 
     def cost(x: Spec, **params: Any) -> float:

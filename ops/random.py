@@ -191,7 +191,7 @@ def _float_dtype(dtype: DTypeLike) -> DType:
 def _parameter(
     name: str, value: Operand, dtype: DType, low: float = -math.inf, high: float = math.inf
 ) -> float | Tensor:
-    """A Python float or a tensor of `dtype`. Only what is not a tensor can be checked unawaited."""
+    """A Python float or a tensor of `dtype`. Tensors are not checked, since that would wait."""
     if isinstance(value, (int, float)):
         if low <= value <= high:
             return float(value)

@@ -42,17 +42,15 @@ from ._placement import device_for, local_spec, place
 from ._splitting import split_by_device
 
 _FUSING_NS = 60_000  # an elementwise op is queued sooner, since it may then be fused
-
-
 _MAY_THREAD_BYTES = 2**14  # BLAS and LAPACK keep smaller operands to one thread
 
 
 @holds_devices
 @lru_cache(maxsize=8192)
 def bind(op: Op, inputs: tuple[Spec, ...], param_items: tuple[tuple[str, Any], ...] = ()) -> Call:
-    """Apply `op`'s rule, which raises if the operands or attributes are wrong."""
+    """Apply `op`'s rule, which raises if the operands or params are wrong."""
     if op.is_transfer:
-        return _bind_crossing(op, inputs, dict(param_items))
+        return _bind_transfer(op, inputs, dict(param_items))
     # A decomposition is the same on every device, but a graph may put its ops on several.
     one_device = op.kind is not Kind.COMPOSITE or op.decomposition is not None
     if one_device and (device := device_for(inputs)) is not CPU:
@@ -81,7 +79,7 @@ def bind(op: Op, inputs: tuple[Spec, ...], param_items: tuple[tuple[str, Any], .
         run = guarded(run)
     inline = cost < (_FUSING_NS if op.kind in MAPS else HAND_OFF_NS) and not op.user_code
     if op.overwrite is not None and output.nbytes > (16 * HAND_OFF_NS if lowering else COPY_BYTES):
-        inline = False  # on its caller it copies its operand, which a runner may not have to
+        inline = False  # the caller would copy the operand, where a runner may write in place
     cost += PYTHON_CALL_NS
     call = Call(op, params, inputs, output, run, cost, inline, not can_fail, lowering=lowering)
     return _sped_up_when_hot(call)
@@ -115,7 +113,7 @@ def _by_shortcut(
     return body.interpret(*arrays) if value is None else conform(value, spec, op)
 
 
-def _bind_crossing(op: Op, inputs: tuple[Spec, ...], params: Params) -> Call:
+def _bind_transfer(op: Op, inputs: tuple[Spec, ...], params: Params) -> Call:
     assert op.reference is not None and not callable(op.cost)
     output = _infer(op, inputs, params)
     off_host = not all(spec.device.is_host for spec in (*inputs, output))

@@ -19,7 +19,7 @@ HAND_OFF_NS = 110_000
 
 
 PYTHON_CALL_NS = 500
-COPY_BYTES = 2**17  # cost about as much to copy as an op does to queue
+COPY_BYTES = 2**17  # copying this much takes about as long as queueing an op
 
 
 @define(eq=False, repr=False)
@@ -35,19 +35,16 @@ class Call:
     inline: bool  # cheap enough to run on the caller
     batchable: bool  # cannot fail, so it may be fused or dropped
     body: Body | None = None
-    device_free: "Call | None" = (
-        None  # the same call with no devices, if it follows its operands to one
-    )
+    # For a call placed on a device: the same call on specs that name no device.
+    device_free: "Call | None" = None
     device: Device | None = None  # the device whose `run` computes it, unless that is the host
-    off_host: bool = (
-        False  # it involves such a device, so it may block and only `run` can compute it
-    )
+    off_host: bool = False  # it involves such a device, so it may block and must use `run`
     lowering: Lowering | None = None
     nbytes: int = field(init=False)  # of the operands and the result, as `Spec.weight`
     fast_run: Callable[..., Any] = field(init=False)  # what a caller runs instead of `run`
-    loops: bool = field(init=False)  # so it may never end, and can be cancelled while it runs
+    loops: bool = field(init=False)  # it has a loop, so it may be cancelled while it runs
 
-    # For a body: the inputs that a large write starts from, each with that write's slot.
+    # For a body: each input slot that a large assignment writes to, and that assignment's slot.
     targets: dict[int, int] = field(init=False)
 
     @targets.default

@@ -50,7 +50,7 @@ __all__ = [
 Shifts: TypeAlias = tuple[Signed, ...]
 _Order: TypeAlias = Annotated[int, lambda n: 0 <= n <= 4096]  # `diff` is traced to as many steps
 
-_MAX_ROTATED = 4  # axes in one pass, each of which doubles the number of boxes
+_MAX_ROTATED = 4  # axes in one pass; each doubles the number of blocks to copy
 
 
 def _concat_rule(*arrays: Spec, axis: int) -> tuple[Shape, DType]:
@@ -254,7 +254,7 @@ def _repeat_rule(x: Spec, *counts: Spec, count: int | None, axis: int) -> tuple[
 
 def _repeat_cost(x: Spec, *counts: Spec, count: int | None, axis: int) -> float:
     if count is None:
-        return np.inf  # only the counts know how much
+        return np.inf  # the result's size depends on the counts
     return count * (2.0 * math.prod(x.shape[: axis + 1]) + CHEAP * x.nbytes / 4)
 
 
@@ -285,7 +285,7 @@ REPEAT = opaque(
     cost=_repeat_cost,
     example=_repeat_example,
 )
-"""Takes either the attribute `count` or, if that is None, an operand of counts."""
+"""Takes either the param `count` or, if that is None, an operand of counts."""
 
 
 def repeat(x: Operand, repeats: Operand, /, *, axis: SupportsIndex | None = None) -> Tensor:

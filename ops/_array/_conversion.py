@@ -68,7 +68,7 @@ def adopt(result: Any) -> Array:
 
 
 def numbers_fit(numbers: Array | Tensor, dtype: DType) -> bool:
-    """Whether the Python numbers behind these, which have only a kind, can take `dtype`."""
+    """Whether `numbers`, made of Python scalars, can take `dtype` under weak promotion."""
     weak = numbers.dtype.type().item() if numbers.size else False
     return bool(np.result_type(weak, dtype) == dtype)
 
@@ -137,15 +137,15 @@ def _as_tensor(
     if copy is False and not target.is_host:
         raise _cannot_borrow(f"the memory is not on {target}")
     tensor = _convert(obj, wanted, copy, shape)
-    if tensor._spec.device is target:  # a tracer must go on knowing it as the same tensor
+    if tensor._spec.device is target:  # a tracer recognises it by identity
         return tensor
     if target.is_host and type(tensor._source) is np.ndarray and tensor._history is None:
-        tensor._spec = placed(tensor._spec, target)  # it is new, and its memory will do
+        tensor._spec = placed(tensor._spec, target)  # it is a new host array, so needs no copy
     return move(tensor, target, keep=True)  # kept for a trace, which holds the source
 
 
 def viewable(x: Operand) -> Tensor:
-    """`asarray`, for taking a view: that of a variable follows the variable, not one read of it."""
+    """`asarray`, for taking a view: a variable is not read, so its view sees later writes."""
     return x if isinstance(x, Tensor) else asarray(x)
 
 

@@ -53,7 +53,7 @@ _ONE = {dtype: constant(np.ones((), dtype)) for dtype in DTYPES}
 
 
 def _one(dtype: DType) -> Tensor:
-    """A trace would take a tensor that others hold for one that may change, and not fold it."""
+    """A new constant under a tracer, which treats a shared one as an input that may change."""
     return constant(np.ones((), dtype)) if ambient.get().interceptors else _ONE[dtype]
 
 
@@ -134,7 +134,7 @@ def full_like(
 
 
 def _device_like(x: Tensor, device: DeviceLike) -> DeviceLike:
-    """With neither `device=` nor a scope, a new tensor goes beside its model."""
+    """With neither `device=` nor a scope, a new tensor goes on the device of `x`."""
     return device if x._spec.device is CPU else chosen_device(device, x._spec.device)
 
 
@@ -149,7 +149,7 @@ FULL_LIKE = opaque(
     cost=CHEAP,
     example=_full_like_example,
 )
-"""For a model whose shape depends on data, and so is not there to be an attribute."""
+"""For an `x` whose shape depends on data, and so cannot be a param."""
 
 
 def ones_like(

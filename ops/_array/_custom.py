@@ -43,7 +43,7 @@ class CustomOp:
         if not self.op.user_code:
             raise TypeError(f"{self.op.name} takes no keywords, and got {', '.join(params)}")
         plain = {key: _plain(self.op.name, key, value) for key, value in params.items()}
-        # Calls are cached by their attributes, and the function may tell 1 from 1.0 and True.
+        # Calls are cached by their params, and the function may tell 1 from 1.0 and True.
         return apply(self.op, *operands, **plain, _spelling=repr(plain))
 
     def __repr__(self) -> str:
@@ -100,7 +100,7 @@ def define_op(
 
 
 def _plain(name: str, key: str, value: Any) -> Any:
-    """An attribute as data that cannot change before the op runs."""
+    """A param as data that cannot change before the op runs."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str | np.dtype):

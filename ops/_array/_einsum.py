@@ -104,13 +104,13 @@ def _multiply_all(terms: list[_Term], output: str, lengths: dict[str, int]) -> _
     def needed(pair: tuple[int, int]) -> set[str]:
         return set(output).union(*(term.labels for i, term in enumerate(terms) if i not in pair))
 
-    def badness(pair: tuple[int, int]) -> tuple[bool, int]:
+    def rank(pair: tuple[int, int]) -> tuple[bool, int]:
         first, second = (set(terms[index].labels) for index in pair)
         kept = (first | second) & needed(pair)
         return first.isdisjoint(second), math.prod(lengths[label] for label in kept)
 
     while len(terms) > 1:
-        pair = min(itertools.combinations(range(len(terms)), 2), key=badness)
+        pair = min(itertools.combinations(range(len(terms)), 2), key=rank)
         product = _multiply(terms[pair[0]], terms[pair[1]], needed(pair))
         terms = [term for index, term in enumerate(terms) if index not in pair] + [product]
     return terms[0]

@@ -537,7 +537,7 @@ def _float_and_scalar(draw: Sampler) -> Example:
 
 
 def _ufunc_if_ordinary(ufunc: np.ufunc, is_ordinary: Callable[..., Any]) -> Callable[..., Any]:
-    """The shortcut of a composite that only mends the special cases of `ufunc`."""
+    """The shortcut of a composite that only corrects the special cases of `ufunc`."""
 
     def compute(*arrays: Array) -> Any:
         return ufunc(*arrays) if is_ordinary(*arrays) else None

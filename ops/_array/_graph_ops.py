@@ -15,7 +15,7 @@ class SizeError(ValueError):
 
 @composite("guard", reference=lambda *, holds: np.True_, example=lambda draw: ([], {"holds": True}))
 def GUARD(*, holds: bool) -> Tensor:
-    """What tracing took for granted about lengths. It is settled by binding, and never runs."""
+    """An assumption that tracing made about lengths. Binding checks it, so it never runs."""
     if not holds:
         raise SizeError("a graph does not serve these sizes")
     return apply(NUMBER, value=1, dtype=np.dtype(bool))

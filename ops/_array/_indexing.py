@@ -121,7 +121,10 @@ def index_tensor(index: Any) -> Tensor:
 
 
 def _names_element(x: Tensor, items: tuple[Any, ...]) -> bool:
-    """Whether there is an integer for each axis. As operands, they bind the op once for a loop."""
+    """Whether there is an integer for each axis. Raises if one is out of bounds.
+
+    Such integers are passed as operands and not as params, so that a loop reuses one `Call`.
+    """
     shape = x._spec.shape
     if len(items) != len(shape):
         return False
@@ -134,7 +137,7 @@ def _names_element(x: Tensor, items: tuple[Any, ...]) -> bool:
     return True
 
 
-def _is_at_hand(x: Tensor, source: Any) -> bool:
+def _is_host_array(x: Tensor, source: Any) -> bool:
     return type(source) is np.ndarray and x._spec.known and x._spec.device is CPU
 
 
@@ -143,8 +146,8 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     items = key if isinstance(key, tuple) else (key,)
     if (not items or type(items[-1]) is int) and _names_element(x, items):
         source = x._source
-        if _is_at_hand(x, source) and (queue := free_queue()) and not _probes.logs:
-            queue.inline += 1  # a third of the time that dispatch takes
+        if _is_host_array(x, source) and (queue := free_queue()) and not _probes.logs:
+            queue.inline += 1  # skipping dispatch makes this three times as fast
             element = Tensor(np.array(source[items]), spec_of((), x._spec.dtype))
         else:
             element = apply(TAKE, x, *items, key=(ARRAY,) * len(items))
@@ -152,13 +155,13 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         return element
     key, indices = _parse(items)
     if not indices:
-        if key and type(key[-1]) is int and _names_element(x, key):  # by NumPy's integers
+        if key and type(key[-1]) is int and _names_element(x, key):  # they were NumPy integers
             return getitem(x, key)
         return take_view(SLICE, x, key=key)
     if not indices[0].ndim and _picks_view(x, items, key):
         return take_pick(TAKE, x, indices, key=key)
     taken = apply(TAKE, x, *indices, key=key)
-    taken._role = _ELEMENT  # which counts only if it has no axes
+    taken._role = _ELEMENT  # the role only matters if it is 0-d
     return taken
 
 
@@ -180,7 +183,7 @@ def setitem(x: Tensor, key: Any, value: Operand) -> None:
 
 
 def _prepare_for_shuffle(x: Tensor, row: int, source: View) -> None:
-    """NumPy's and Python's `shuffle` do `x[i], x[j] = x[j], x[i]`, and count on getting copies."""
+    """NumPy's and Python's `shuffle` do `x[i], x[j] = x[j], x[i]`, and expect copies."""
     base, parent = (x._aliases.base, x._aliases) if type(x._aliases) is View else (x, None)
     if source.base is not base or source.parent is not parent:
         return
@@ -192,7 +195,7 @@ def _prepare_for_shuffle(x: Tensor, row: int, source: View) -> None:
 
 def _write_element_now(x: Tensor, items: tuple[Any, ...], value: Any) -> bool:
     """The commonest write in loops, in a third of the time that `_write` takes."""
-    if type(x) is not Tensor or x._aliases is not None or not _is_at_hand(x, x._source):
+    if type(x) is not Tensor or x._aliases is not None or not _is_host_array(x, x._source):
         return False
     if type(value) is Tensor and value._spec is spec_of((), x._spec.dtype):
         value = value._source
@@ -230,9 +233,8 @@ def _write(x: Tensor, key: Key, indices: Sequence[Any], value: Operand) -> None:
                 return _write(whole, link.params["key"], link.indices, part)
     if type(value) is Tensor:
         value = copied_if_view(value, base)
-    elif (
-        type(value) not in PYTHON_SCALARS or x._spec.dtype != base._spec.dtype
-    ):  # as through `real`
+    elif type(value) not in PYTHON_SCALARS or x._spec.dtype != base._spec.dtype:
+        # A scalar would take the base's dtype, which a view such as `real` does not have.
         value = asarray(
             value, dtype=x.dtype if type(value) in (*PYTHON_SCALARS, list, tuple) else None
         )

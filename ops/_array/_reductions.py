@@ -121,7 +121,7 @@ def _divide_by_count(total: Tensor, count: float) -> Tensor:
 
 
 def _divide_parts(total: Tensor, count: int) -> Tensor:
-    """A complex quotient lets a NaN in one part spoil the other. For finite sums it is this."""
+    """Scale each part alone, since a complex division would spread a NaN from one to the other."""
     parts = total[..., None].view(np.finfo(total.dtype).dtype)
     scaled = astype(parts, np.float64, copy=False) * (1 / count if count else math.nan)
     return astype(scaled, parts.dtype, copy=False).view(total.dtype)[..., 0]

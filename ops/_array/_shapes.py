@@ -122,7 +122,7 @@ def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
 
 
 def _reshape_relaxed(x: Tensor, shape: Shape, copy: bool | None) -> Tensor:
-    """Goes by the present sizes. A graph copies where other sizes leave it no view."""
+    """Choose view or copy at the traced sizes. The graph copies at sizes that allow no view."""
     x._current()
     spec, now = x._spec.example or x._spec, tuple(map(present, shape))
     copies = copy or not (spec.contiguous or _has_view(spec, now))

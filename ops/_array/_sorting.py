@@ -37,7 +37,7 @@ def _sort(x: Array, *, axis: int, descending: bool) -> Array:
     if type(x) is not np.ndarray:  # a device's, which cannot use the host's memory
         order = _argsort(x, axis=axis, descending=descending, stable=True)
         return np.take_along_axis(x, order, axis)
-    # NumPy's unstable sort is many times faster, and among real numbers only zeros can tell.
+    # NumPy's unstable sort is many times faster, and for reals differs only in the order of zeros.
     stable = x.dtype.kind == "c" or x.size <= _FEW
     backwards = view_key(along(axis, REVERSED)) if descending else ...
     result = _pooled_copy(x[backwards] if stable else x)
@@ -65,7 +65,7 @@ def _has_negative_zero(x: Array, ascending: Array) -> bool:
         if at == x.size or ascending[at] != 0:
             return False
     bits = x.view(_BITS[x.itemsize])  # as an integer, -0.0 is the least
-    least = bits.item(bits.argmin()) if bits.flags.carray else bits.min()  # the first starts sooner
+    least = bits.item(bits.argmin()) if bits.flags.carray else bits.min()  # `argmin` is quicker
     return bool(least == -1 << 8 * x.itemsize - 1)
 
 
@@ -119,7 +119,7 @@ def _top_indices(x: Array, *, k: int, axis: int, largest: bool) -> Any:
     lines = x.swapaxes(axis, -1)
     at = lines.shape[-1] - k if largest else k - 1
     cut = np.partition(lines, at)[..., at, None]
-    # Partitioning picks among ties anyhow, so sort all that is not beaten by the k-th element.
+    # Partitioning breaks ties arbitrarily, so sort every element that is as good as the k-th.
     beaten = lines < cut if largest else ~((lines <= cut) | (cut != cut))
     width = lines.shape[-1] - np.count_nonzero(beaten, axis=-1).min()
     candidates = beaten.argsort(stable=True)[..., :width]

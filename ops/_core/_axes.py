@@ -1,4 +1,4 @@
-"""Turning the axes and lengths that callers give into attributes."""
+"""Turning the axes and lengths that callers give into params."""
 
 import operator
 from collections.abc import Sequence

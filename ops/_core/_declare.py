@@ -107,7 +107,7 @@ def elementwise(
 
 
 def reduction(name: str, ufunc: np.ufunc, **options: Any) -> Op:
-    """`ufunc.reduce`, with the attributes `axis` (a sorted tuple), `keepdims` and `dtype`."""
+    """`ufunc.reduce`, with the params `axis` (a sorted tuple), `keepdims` and `dtype`."""
 
     def rule(x: Spec, *, axis: Shape, keepdims: bool, dtype: DType) -> tuple[Shape, DType]:
         ufunc.resolve_dtypes((dtype, dtype, None), signature=(dtype, None, None), reduction=True)
@@ -136,7 +136,7 @@ def view(name: str, reference: Callable[..., Any], **options: Any) -> Op:
 def opaque(
     name: str, reference: Callable[..., Any], rule: Callable[..., Any], **options: Any
 ) -> Op:
-    """An op that is one NumPy call between batches, unless it has a `lowering`."""
+    """An op that is one NumPy call outside the engine, unless it has a `lowering`."""
     return declare(name, Kind.OPAQUE, reference=reference, rule=rule, **options)
 
 

@@ -175,7 +175,6 @@ def _on_values(
 ) -> Any:
     """Wait, and let NumPy compute. It writes to copies of tensors, which are then assigned."""
     targets: list[tuple[Tensor, Any]] = []
-
     read: list[Tensor] = []
 
     def value_of(tensor: Tensor) -> Any:

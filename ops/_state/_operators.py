@@ -105,7 +105,7 @@ def _in_place(function: Binary, op: Op | None) -> Binary:
 
 
 def _next_scalar(old: Tensor, result: Tensor, op: Op | None) -> Tensor:
-    """A scalar never changes. Yet if `result` fails, its name gets the value of `old` back."""
+    """`+=` on a scalar gives a new tensor, which falls back on `old` if the op fails."""
     if op is not None and type(result._source) is Node and result._spec is old._spec:
         adopt_update(old._snapshot(), old, result)
     return result
@@ -131,7 +131,7 @@ def keeps_spec(op: Op, target: Spec, other: Spec | type) -> bool:
 def check_ahead(
     op: Op, operands: Sequence[Any], targets: Sequence[Tensor], *, broadcasts: bool = False
 ) -> None:
-    """Raise what `store` would before `op` is queued, if that could leave a late error as well."""
+    """Raise the errors of `store` before queueing an `op` that may fail, so no failure is left."""
     if (op.can_fail is not None or strict_errstate()) and current_tracer() is None:
         with Unplaced():
             output = prepare(op, operands, {})[0].output

@@ -185,7 +185,7 @@ class Variable(Tensor):
                 call, sources, ready = prepare(
                     op, (Tensor(self._source, self._spec), *operands), params
                 )
-                expire_views(self)  # first, because their hold on the buffer prevents overwriting
+                expire_views(self)  # first, since their references prevent an update in place
                 write._source = replace_value(current, self, call, sources, ready, is_effect=True)
         finally:
             expire_views(self)
@@ -194,7 +194,7 @@ class Variable(Tensor):
     def _combine(self, how: str, value: Any) -> Write:
         op, spec = _PLAIN_OPS.get(how), self._spec
         if op is not None and type(value) is Tensor:
-            # An optimiser's step, spelt out: that takes a third off it on small tensors.
+            # An optimiser's update is inlined here, which saves a third on small tensors.
             values = self._source, value._source
             call, current = op.calls.get((spec, value._spec)), _ambient_now()
             ready = type(values[0]) is type(values[1]) is np.ndarray and not current.interceptors
@@ -205,7 +205,7 @@ class Variable(Tensor):
                     if self._aliases is not None:
                         expire_views(self)
                     return write
-            del values  # a hold would prevent overwriting
+            del values  # these references would prevent an update in place
         if type(value) is Tensor and value._aliases is not None:
             value._current()  # a view that is taken again may come in another layout
         kind: Any = value._spec if type(value) is Tensor else type(value)

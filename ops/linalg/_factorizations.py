@@ -13,8 +13,8 @@ from ..._ir import Array, DType, Op, Shape, Spec
 from .._core import Example, Sampler, opaque
 
 _NUMPY_WRAPPER_NS = 4000
-_KEEPS_GIL = 500  # NumPy does, unless a gufunc gives more elements than this
-_LONG_NS = 1e6  # to hold the GIL for
+_KEEPS_GIL = 500  # NumPy holds the GIL in a gufunc that gives this many elements or fewer
+_LONG_NS = 1e6  # too long to hold the GIL
 
 
 def check_matrices(name: str, shape: Shape, square: bool = False) -> None:

@@ -13,8 +13,8 @@ from .._core import Example, Operand, Sampler, Tensor, apply
 from ._layers import layer
 from ._windows import Pair, Slide, as_pair, check_images, draw_images, plain_patches, take_patches
 
-_PART_BYTES = 2**22  # of patches, that a part aims for
-_MAX_PARTS = 16  # the engine joins no more in a batch
+_PART_BYTES = 2**22  # the target size of the patches of one part of a batch
+_MAX_PARTS = 16  # the most that the engine concatenates in one batch
 
 
 def in_parts(function: Callable[[Tensor], Tensor], images: Tensor, nbytes: int) -> Tensor:
@@ -22,7 +22,7 @@ def in_parts(function: Callable[[Tensor], Tensor], images: Tensor, nbytes: int) 
 
     Each part then uses the memory of the one before, which is still in the cache.
     """
-    if type(nbytes) is not int or nbytes <= 2 * _PART_BYTES:  # a free length must stay free
+    if type(nbytes) is not int or nbytes <= 2 * _PART_BYTES:  # never fix a symbolic size
         return function(images)
     count = images.shape[0]
     step = -(-count // min(nbytes // _PART_BYTES, _MAX_PARTS))
