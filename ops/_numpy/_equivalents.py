@@ -7,8 +7,6 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
-
 from .. import _array as xp
 from .. import fft, linalg
 from .._array import as_operand

@@ -126,6 +126,26 @@ def test_the_checks_pass_what_an_op_is_meant_to_take(op):
         assert bind_untrusted(op, tuple(map(spec_like, arrays)), tuple(attrs.items())).op is op
 
 
+@pytest.mark.parametrize(
+    ("name", "param", "value"),
+    [
+        ("sort", "descending", 1),  # an annotation in the reference
+        ("var", "correction", 1),  # in the decomposition
+        ("linspace", "num", -1),  # in the rule
+        ("conv2d", "groups", 0),
+        ("diff", "n", 4097),
+        ("concat", "axis", 64),  # a common form
+        ("vecdot", "axis", 0),  # an entry in `forms`
+        ("slice", "key", ("array",)),
+        ("pinv", "rtol", None),  # an operand's name
+        ("to_device", "keep", True),
+    ],
+)
+def test_the_checks_hold_each_param_to_its_declared_form(name, param, value):
+    with pytest.raises(ValueError, match=f"cannot have the attribute {param}"):
+        bind_untrusted(registry[name], (), ((param, value),))
+
+
 def test_variables_and_generators_are_saved_as_they_stand_and_go_on_apart(tmp_path):
     total, rng = eg.Variable(1.0, name="total", trainable=False), eg.random.default_rng(3)
 
