@@ -135,6 +135,7 @@ PART = register(
         rule=lambda whole, *, index: whole.parts[index],
         reference=lambda whole, *, index: whole[index],
         cost=0.0,
+        forms={"index": int},
     )
 )
 """Takes one result of an op that has several."""

@@ -217,7 +217,12 @@ def _tile_example(draw: Sampler) -> Example:
     return [x], {"reps": tuple(draw.choice([1, 2, 3]) for _ in range(draw.choice([1, 2, 3])))}
 
 
-@composite("tile", reference=np.tile, example=_tile_example)
+@composite(
+    "tile",
+    reference=np.tile,
+    shortcut=lambda _, *, reps: lambda x: np.tile(x, reps),
+    example=_tile_example,
+)
 def TILE(x: Tensor, *, reps: Shape) -> Tensor:
     if min(reps, default=0) < 0:
         raise ValueError(f"tile: repetitions {reps} must not be negative")

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -87,16 +88,22 @@ def argmin(x: Operand, /, *, axis: SupportsIndex | None = None, keepdims: bool =
 
 
 def _count_nonzero(x: Array, *, axis: Shape, keepdims: bool) -> Any:
-    if len(axis) < x.ndim or keepdims:
-        return np.count_nonzero(x, axis, keepdims=keepdims)
-    # NumPy counts a whole array much faster, and fastest if it holds booleans or integers.
-    return np.count_nonzero(x != 0 if x.size > _FEW and x.dtype.kind in "fc" else x)
+    everything = len(axis) == x.ndim and not keepdims  # NumPy has a much faster loop for that
+    return np.count_nonzero(x, None if everything else axis, keepdims=keepdims)
+
+
+def _count_shortcut(x: Spec, *, axis: Shape, keepdims: bool) -> Any:
+    if len(axis) == x.ndim and not keepdims:
+        return lambda array: np.count_nonzero(array if x.dtype.kind in "biu" else array != 0)
+    total = partial(np.add.reduce, axis=axis, dtype=_INDEX, keepdims=keepdims)
+    return lambda array: total(array.astype(bool, copy=False))
 
 
 COUNT_NONZERO = opaque(
     "count_nonzero",
     _count_nonzero,
     lambda x, *, axis, keepdims: (reduced_shape(x.shape, axis, keepdims), _INDEX),
+    shortcut=_count_shortcut,
     example=one_operand(axis=Sampler.axes, keepdims=FLAG),
 )
 

@@ -178,9 +178,7 @@ QR = _factorization(
     square=False,
     flags=["complete"],
 )
-SVD = _factorization(
-    "svd", np.linalg.svd, _svd_results, 0.8, square=False, flags=["full_matrices"]
-)
+SVD = _factorization("svd", np.linalg.svd, _svd_results, 0.8, square=False, flags=["full_matrices"])
 SVDVALS = _factorization(
     "svdvals",
     np.linalg.svdvals,
