@@ -16,11 +16,13 @@ from .._queues import Event, Failure, Node, _failures, active, ambient, now, on_
 from .._running import (
     CoroutineJob,
     _cancelling,
-    _runner,
     block,
+    catch_up,
     coroutine_nodes,
     deadline_of,
+    policy,
     prerequisites,
+    scheduler,
     workers,
 )
 
@@ -70,9 +72,9 @@ def _at_child_exit() -> None:
 def _pause() -> None:
     """Take LOCK, with no import or native kernel under way."""
     LOCK.acquire()
-    while _runner.computing:
+    policy.end_slice()
+    while policy.computing:
         time.sleep(0.001)
-    _runner.scheduler.finish_starting()
     _fork_guard.pause()
 
 
@@ -89,9 +91,8 @@ def _in_child() -> None:
     LOCK._at_fork_reinit()
     _fork_guard.resume()
     workers.reset()
-    _runner.scheduler.reset()
-    _runner.lingering.clear()
-    _runner.waiting_for_core.clear()
+    scheduler.reset()
+    policy.reset()
     cpu.forget_threads()
     _failures.forget_all()
     _cancelling.abandon_all(inherited)
@@ -138,7 +139,7 @@ def finish_work() -> None:
     if _died_of_ctrl_c():
         _cancelling.cancel(_cancelling.queued_nodes())
         return
-    _runner.catch_up()
+    catch_up()
     with LOCK:
         if not on_submit:
             on_submit.append(_Owed())

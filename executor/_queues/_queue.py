@@ -8,7 +8,6 @@ import bisect
 import math
 import os
 import threading
-import time
 import weakref
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -48,8 +47,6 @@ Each has its place in the order, and enters its queue before any later node does
 """
 
 _seq_of = attrgetter("seq")
-
-_BURST = 16  # submits between looks at the clock
 
 ALL_SYNCHRONOUS = os.environ.get("EAGERLY_SYNC", "") not in ("", "0")
 
@@ -116,7 +113,6 @@ class Queue:
     # last such node, and the bytes. Those of nodes that have left are dropped only when it matters.
     bases: OrderedDict[int, tuple[int, int]] = attrs.Factory(OrderedDict)
     base_bytes: int = 0
-    last_burst: float = -math.inf  # when it last grew to a multiple of `_BURST` nodes
     reserved: int = 0
     admission_queue: deque[Ticket] = attrs.Factory(deque)
     marks: deque[Event] = attrs.Factory(deque)  # each fires when the nodes up to its seq are gone
@@ -128,9 +124,7 @@ class Queue:
     parked_on: Event | None = None  # what the head waits for, which restarts the queue
     started: int = 0  # the seq of the last node that can no longer be cancelled
     finished: int = 0  # the seq of the last node whose outcome is known
-    run_alone_until: int = (
-        0  # the seq up to which nodes run alone, since their batch failed on a device
-    )
+    run_alone_until: int = 0  # nodes up to this seq run alone, since their batch failed on a device
     background: dict["Device", None] = attrs.Factory(dict)  # where its work may outlast its nodes
     executor: Any = None  # the public face
 
@@ -171,7 +165,7 @@ class Queue:
             for source in node.inputs:
                 if type(source) is Node and not source.done:
                     source.dependents = seq, self, source.dependents
-            if not defer and (node.bases or not len(nodes) % _BURST):
+            if not defer and (node.bases or not nodes):
                 self._prepare_for(node)
             is_next = deferred[-1] is last if deferred else True
             if is_next and (target is None or target._source is latest):
@@ -200,8 +194,6 @@ class Queue:
         if not self.nodes:
             self.idle = False
             active[self] = None
-        elif not len(self.nodes) % _BURST:
-            self.last_burst = time.perf_counter()
 
     def index(self, seq: int) -> int | None:
         """Where the node of `seq` is in `nodes`, if it is still there."""

@@ -1,13 +1,15 @@
 """Which thread runs what, and when."""
 
-from . import _cancelling, _runner
+from . import _cancelling
 from ._cancelling import cancel
 from ._inline import run_inline
 from ._jobs import CoroutineJob, Job, aside, name_of
 from ._looping import turns
+from ._policy import policy
 from ._reading import fetch, read_settled, wait_for
 from ._reentry import sync_ahead
-from ._runner import call_back, catch_up
+from ._runner import call_back, catch_up, workers
+from ._scheduler import scheduler
 from ._submitting import closed_error, mark_update, refuse_work, reserve, submit, withdraw
 from ._waiting import (
     AnyOf,
@@ -19,4 +21,4 @@ from ._waiting import (
     prerequisites,
     suspend,
 )
-from ._workers import Home, workers
+from ._workers import Home

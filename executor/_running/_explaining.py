@@ -9,7 +9,7 @@ from typing import TextIO
 
 from .._base import locked, user_frame
 from .._queues import Event, Node, Queue, awaited_by, living
-from ._runner import waiting_for_core
+from ._policy import policy
 
 
 def dump(file: TextIO | None = None) -> None:
@@ -73,7 +73,8 @@ def _head(queue: Queue) -> tuple[str, list[Event]]:
             causes = [s for s in head.inputs if type(s) is Node and not s.done]
             state = "lacks an input"
         if not causes:
-            state = "waits for a free core" if queue in waiting_for_core else "is about to start"
+            lacks_core = queue in policy.waiting_for_core
+            state = "waits for a free core" if lacks_core else "is about to start"
     if causes:
         state += f" and waits for {' and for '.join(map(_name, dict.fromkeys(causes)))}"
     return f"at the head: {head}; it {state}", causes

@@ -17,7 +17,8 @@ from typing import Any
 
 from .._base import LOCK
 from .._queues import Ambient, Failure, Node, Queue, ambient, current_client, loop_library, resolve
-from . import _runner
+from ._runner import drive
+from ._scheduler import scheduler
 from ._submitting import submit
 from ._waiting import coroutine_nodes
 from ._workers import Home
@@ -120,7 +121,7 @@ class CoroutineJob(Job):
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         super().__init__(function, args, kwargs)
-        library = None if _runner.scheduler.is_this_thread else loop_library()
+        library = None if scheduler.is_this_thread else loop_library()
         self.loop: Any = None  # the client's; None stands for the scheduler's
         self._thread = threading.get_ident()
         if library == "trio":
@@ -131,7 +132,7 @@ class CoroutineJob(Job):
     @property
     def needs_this_thread(self) -> bool:
         if self.loop is None:
-            return _runner.scheduler.is_this_thread
+            return scheduler.is_this_thread
         if self._thread != threading.get_ident():
             return False
         if not hasattr(self.loop, "run_sync_soon"):
@@ -140,7 +141,7 @@ class CoroutineJob(Job):
         return bool(lowlevel.in_trio_run() and lowlevel.current_trio_token() is self.loop)
 
     def run(self, node: Node) -> bool:
-        loop: Any = self.loop or _runner.scheduler.token()
+        loop: Any = self.loop or scheduler.wait_for_token()
         tether = _Tether(self, node)
         node.queue.functions += 1
         node.queue.runner = self
@@ -186,7 +187,7 @@ class CoroutineJob(Job):
             node.failure = failure
             node.queue.finished = node.seq
             node.queue.runner = None
-        _runner.drive(node.queue, node, patience=0)
+        drive(node.queue, node, patience=0)
 
 
 class _Tether:

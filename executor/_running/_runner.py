@@ -6,9 +6,8 @@ they have settled, so when Ctrl-C stops a client, a worker carries on from where
 
 import math
 import threading
-import time
-from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 
 from .. import cpu
@@ -37,41 +36,39 @@ from .._queues import (
     this_thread,
 )
 from . import _batches
-from ._scheduler import Scheduler
-from ._workers import workers
+from ._policy import policy
+from ._scheduler import Timer, scheduler
+from ._workers import Workers
 
 PATIENCE_NS = 250e6
 """How much work a waiting client takes on. Ctrl-C has to wait for the batch in hand."""
 
-_BURST_SECONDS = 0.001  # nodes are pouring in if the queue's `last_burst` is more recent
+_LINGER_SECONDS = 0.001
+_SLICE_SECONDS = 0.01  # for which a loop keeps a core that another queue wants
+_KEEP_MEMORY_SECONDS = 0.1
 
-lingering: dict[Queue, None] = {}
-"""Queues that wait a moment for more nodes, so as to run them as one batch."""
-
-computing: set[Queue] = set()
-"""Queues whose runner is in a sizeable batch. Runners leave it without LOCK, which fork holds."""
-
-waiting_for_core: OrderedDict[Queue, Callable[[], None] | None] = OrderedDict()
-"""Each with what wakes its runner, if that waits in the middle of a loop."""
+_owes_memory = False  # its timer expired while there was work
 
 
 def kick(queue: Queue) -> None:
     """Have a worker run `queue`, unless someone does. Needs LOCK."""
     if queue.runner is None and queue.nodes and (queue.parked_on is None or queue.parked_on.done):
-        workers.request(_work, queue)
-    lingering.pop(queue, None)
+        workers.request(queue)
+    policy.stop_lingering(queue)
 
 
 def linger(queue: Queue) -> None:
-    """Have `queue` run soon. Needs LOCK."""
-    lingering[queue] = None
-    if not scheduler.tick_soon():
+    """Have `queue` run once it has had a moment, from now, to gather more nodes. Needs LOCK."""
+    until = scheduler.now() + _LINGER_SECONDS
+    if _linger_timer.set(min(_linger_timer.deadline, until)):
+        policy.linger(queue, until)
+    else:
         kick(queue)
 
 
-def kick_lingering(besides: Queue | None = None) -> None:
-    """Start all work that lingers. Needs LOCK."""
-    for queue in tuple(lingering):
+def kick_lingering(besides: Queue | None = None, now: float = math.inf) -> None:
+    """Start the queues whose linger is over at `now`, by default all. Needs LOCK."""
+    for queue in policy.lingered(now):
         if queue is not besides:
             kick(queue)
 
@@ -89,29 +86,34 @@ def catch_up() -> None:
         start_deferred()
 
 
-def _tick() -> bool:
-    """Start the work that lingers, unless more is pouring in. Says whether there is any work.
-
-    Cutting a burst wherever the tick falls would make a new program, and so a new plan, each time.
-    """
-    for queue in tuple(lingering):
-        pouring = time.perf_counter() - queue.last_burst < _BURST_SECONDS
-        if not (pouring and len(queue.nodes) < _batches.MAX_NODES and scheduler.ticks_left > 1):
-            kick(queue)
-    return bool(active)
+@locked
+def _end_lingers() -> None:
+    kick_lingering(now=(now := scheduler.now()))
+    if policy.lingering:
+        _linger_timer.set(min(policy.lingering.values()))
+    _memory_timer.set(now + _KEEP_MEMORY_SECONDS)
 
 
-scheduler = Scheduler(on_tick=_tick, on_idle=cpu.release_memory)
+def _release_memory() -> None:
+    global _owes_memory
+    with LOCK:
+        _owes_memory = bool(active)
+    if not _owes_memory:
+        cpu.release_memory()
 
 
 def _work(queue: Queue) -> None:
     if defaults.queue is queue:  # or the functions in it would compute on their own executor
         defaults.queue = Queue("default")
     drive(queue)
-    if scheduler.owes_idle:
+    if _owes_memory and not active:
         with LOCK:
-            if not active:
-                scheduler.tick_soon()
+            _memory_timer.set(min(_memory_timer.deadline, scheduler.now() + _KEEP_MEMORY_SECONDS))
+
+
+workers = Workers(_work)
+_linger_timer, _memory_timer = Timer(_end_lingers), Timer(_release_memory)
+_slice_timer = Timer(policy.end_slice)
 
 
 def _forget_function() -> None:
@@ -134,15 +136,16 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
                 acquire_politely()
                 try:
                     batch, cost, listeners = _step(queue, token, None, patience, had_core)
+                    if policy.waiting_for_core:
+                        _share_cores()
                 finally:
                     LOCK.release()
             else:
                 with LOCK:
                     batch, cost, listeners = _step(queue, token, until, patience, had_core)
-            if waiting_for_core and len(computing) < cpu.num_threads():
-                with LOCK:
-                    _pass_core_on()
-            if overflow:
+                    if policy.waiting_for_core:
+                        _share_cores()
+            if overflow and queue not in policy.computing:  # a fork holds LOCK and waits for those
                 report()
             if following and batch:
                 _probes.started(batch)
@@ -152,12 +155,12 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
                 run_callbacks(listeners, holds_queue=True)
             elif ran_ahead and len(batch) == 1 and batch[0].seq in ran_ahead:
                 _adopt_outcome(batch[0])
-                computing.discard(queue)
+                policy.release_core(queue)
             elif (job := batch[0].job) is None:
                 patience, had_core = patience - cost, cost >= HAND_OFF_NS
-                threads = cpu.num_threads() - len(computing) + had_core
+                threads = cpu.num_threads() - len(policy.computing) + had_core
                 in_default_mode(_batches.compute, queue, batch, threads)
-                computing.discard(queue)
+                policy.release_core(queue)
             elif not job.run(batch[0]):
                 return  # a coroutine, which is the runner until it ends
             elif until is None and this_thread.client is not None:
@@ -170,8 +173,8 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
             if queue.runner is token:
                 queue.runner = None
                 queue.started = queue.finished
-                computing.discard(queue)
-            _pass_core_on()
+                policy.release_core(queue)
+            _share_cores()
             queue.advance()
             kick(queue)
         raise
@@ -194,7 +197,7 @@ def _step(
         if queue.runner is not None:
             return None, 0, None
         queue.runner, queue.parked_on = token, None
-        lingering.pop(queue, None)
+        policy.stop_lingering(queue)
     nodes = queue.nodes
     while nodes:
         head = nodes[0]
@@ -223,7 +226,7 @@ def _step(
                 queue.advance()
             continue
         if until is not None and until.done:
-            workers.request(_work, queue)
+            workers.request(queue)
             break
         if (head.inputs or queue.barriers) and (blocker := _prepare(head)):
             blocker.watch(MethodType(kick, queue))
@@ -239,7 +242,7 @@ def _step(
             batch, cost, too_long = [head], 0.0, patience < math.inf
             home = head.job and head.job.home
             if home and not queue.synchronous and not home.is_this_thread:
-                home.request(_work, queue)
+                home.request(partial(_work, queue))
                 break
         else:
             batch, cost = _batches.choose(queue, until)
@@ -251,15 +254,13 @@ def _step(
                     patience < math.inf and not (patience and head.call.nonblocking),
                 )
         if too_long:
-            workers.request(_work, queue)
+            workers.request(queue)
             break
         if cost >= HAND_OFF_NS:
-            if until is None and (
-                len(computing) >= cpu.num_threads() or (had_core and waiting_for_core)
-            ):
-                waiting_for_core[queue] = None
+            if until is None and not policy.may_compute(had_core):
+                policy.wait_for_core(queue)
                 break
-            computing.add(queue)
+            policy.take_core(queue, head.call is not None and head.call.loops)
         queue.started = batch[-1].seq
         return batch, cost, None
     queue.runner = None
@@ -328,34 +329,39 @@ def call_back(callback: Callable[[], object]) -> None:
         logger.exception("a done callback raised")
 
 
-def _pass_core_on() -> None:
-    if waiting_for_core and len(computing) < cpu.num_threads():
-        queue, wake = next(iter(waiting_for_core.items()))
+def _share_cores() -> None:
+    """Pass a free core on, and limit the time that a loop keeps one from others. Needs LOCK."""
+    if waiter := policy.next_for_core():
+        queue, wake = waiter
         if wake is None:
             # Not `kick`: even if that queue has emptied, its runner passes the core on in turn.
-            workers.request(_work, queue)
+            workers.request(queue)
         else:
             wake()
-        del waiting_for_core[queue]
+        policy.stop_waiting(queue)
+    if policy.is_loop_in_the_way():
+        deadline = min(_slice_timer.deadline, scheduler.now() + _SLICE_SECONDS)
+        if not _slice_timer.set(deadline):
+            policy.end_slice()
 
 
 def yield_core(queue: Queue) -> None:
-    """In the middle of a node: let a fork happen, and the queues that wait for a core go first."""
-    if queue not in computing:
-        return
-    computing.discard(queue)
-    goes_last = True
+    """In the middle of a loop: let a fork happen, and the queues that wait for a core go first."""
+    policy.release_core(queue)
+    had_core = True
     try:
         while True:
             turn = threading.Event()
             with LOCK:
-                if len(computing) < cpu.num_threads() and not (goes_last and waiting_for_core):
-                    computing.add(queue)
+                if policy.may_compute(had_core):
+                    policy.take_core(queue, loops=True)
+                    _share_cores()
                     return
-                waiting_for_core[queue] = turn.set
-                _pass_core_on()
+                policy.wait_for_core(queue, turn.set)
+                _share_cores()
             turn.wait()
-            goes_last = False
-    finally:
+            had_core = False
+    except BaseException:
         with LOCK:
-            waiting_for_core.pop(queue, None)
+            policy.stop_waiting(queue)
+        raise

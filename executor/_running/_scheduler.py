@@ -1,105 +1,119 @@
 """The one trio run behind all executors, on a thread that starts on first need.
 
-It starts the batches that have lingered, and hosts coroutine nodes whose submitter has no loop.
-Waits and functions go to a worker directly: a stop on the way costs as much as the whole hand-off.
+Each timer is a task in its nursery, on its clock. It also hosts the coroutine nodes whose submitter
+has no loop. Waits and functions go straight to a worker: a stop here costs as much as the hand-off.
 LOCK guards the fields; the `async` methods run on the scheduler's thread.
 """
 
+import math
+import sys
 import threading
-import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, suppress
+from queue import Empty, SimpleQueue
+from typing import Any
 
-from .._base import LOCK, spawn
+from .._base import LOCK, own, spawn
 
-if TYPE_CHECKING:
-    from trio.lowlevel import TrioToken
+_LAZY_START_SECONDS = 1.0  # an exit waits for trio's import, which a short script can do without
 
-_LINGER_SECONDS = 0.001
-# Waking the scheduler costs a submit 10 us or more, so it keeps ticking for a while after work.
-_SPARE_TICKS = 100
+
+class Timer:
+    """Has the scheduler call `on_expiry`, without LOCK, at a deadline that any thread sets."""
+
+    def __init__(self, on_expiry: Callable[[], None], is_urgent: bool = True) -> None:
+        self._on_expiry, self._is_urgent = on_expiry, is_urgent
+        self.deadline = math.inf
+        self.wakeup: Any = None  # a socket, while the task waits for a deadline to be set
+        scheduler.timers.append(self)
+
+    def set(self, deadline: float) -> bool:
+        """Set or postpone the deadline, and say whether the scheduler is running. Needs LOCK."""
+        if self.wakeup is not None:
+            self.wakeup.send(b"\0")  # first, or Ctrl-C could leave a deadline that nobody awaits
+        self.deadline, self.wakeup = deadline, None
+        return scheduler.token is not None or scheduler.start(self._is_urgent)
+
+    async def run(self, reader: Any, writer: Any) -> None:
+        # A socket of its own wakes the task with one request for the GIL. `run_sync_soon` makes
+        # five, and behind a busy thread each takes 5 ms.
+        trio = sys.modules["trio"]
+        reader.setblocking(False)
+        while True:
+            if self.deadline == math.inf:
+                with suppress(BlockingIOError):
+                    reader.recv(64)
+            with LOCK:
+                deadline = self.deadline
+                self.wakeup = writer if deadline == math.inf else None
+                if is_due := deadline <= scheduler.now():
+                    self.deadline = math.inf
+            if is_due:
+                self._on_expiry()
+            elif deadline < math.inf:
+                await trio.sleep_until(deadline)
+            else:
+                await trio.lowlevel.wait_readable(reader)
 
 
 class Scheduler:
-    def __init__(self, on_tick: Callable[[], bool], on_idle: Callable[[], None]) -> None:
-        """`on_tick` starts lingering work and says whether any executor is busy."""
-        self._on_tick, self._on_idle = on_tick, on_idle
+    def __init__(self) -> None:
+        self.timers: list[Timer] = []
         self.reset()
 
     def reset(self) -> None:
         """Start with no thread, as a forked child does."""
-        self._is_started = False
+        self.now: Callable[[], float] = lambda: -math.inf  # what is set before the run is then due
+        self.token: Any = None  # trio's way into the run
         self._thread: int | None = None
-        self._token: TrioToken | None = None
-        self._running = threading.Event()
-        self._has_guests = False
-        self.ticks_left = 0
-        self.owes_idle = False  # the ticks ran out while there was work
+        self._is_started = False
+        self._hurry: SimpleQueue[None] = SimpleQueue()
+        self._is_up = threading.Event()  # also if the run has failed
+        for timer in self.timers:
+            timer.deadline, timer.wakeup = math.inf, None
 
     @property
     def is_this_thread(self) -> bool:
         return self._thread == threading.get_ident()
 
-    def tick_soon(self) -> bool:
-        """Promise a call of `on_tick` within the linger, or say that none can be promised yet."""
-        if not self.ticks_left:
-            if self._token is None:
-                self._start()
-                return False
-            self._token.run_sync_soon(self._spawn, self._tick, idempotent=True)
-        self.ticks_left, self.owes_idle = _SPARE_TICKS, False
-        return True
-
-    def token(self) -> "TrioToken | None":
-        """The way into the run, or None if no thread can be started. Call it without LOCK."""
-        with LOCK:
-            self._has_guests = True
-            self._start()
-        self.finish_starting()
-        return self._token
-
-    def finish_starting(self) -> None:
-        """Wait until trio is imported. A fork or an exit must not cut an import in half."""
-        if self._is_started:
-            self._running.wait()
-
-    def _start(self) -> None:
+    def start(self, is_urgent: bool) -> bool:
+        """Start the thread if possible, and say whether it is running yet. Needs LOCK."""
         self._is_started = self._is_started or spawn(self._run, "scheduler")
+        if is_urgent and self._hurry.empty():
+            self._hurry.put(None)
+        return self.token is not None
+
+    def wait_for_token(self) -> Any:
+        """`token` once the run is up, or None if no thread can be started. Call it without LOCK."""
+        with LOCK:
+            self.start(is_urgent=True)
+        if self._is_started:
+            self._is_up.wait()
+        return self.token
 
     def _run(self) -> None:
-        self._thread = threading.get_ident()
+        with suppress(Empty):
+            self._hurry.get(timeout=_LAZY_START_SECONDS)
         try:
-            import trio  # here, to keep its 100 ms off `import eagerly` and off the caller
-
-            trio.run(self._host)
+            with own.lock:  # neither a fork nor the exit may cut an import in half
+                import trio  # here, to keep its 100 ms off `import eagerly` and off the caller
+            trio.run(self.serve)
         finally:
-            self._running.set()
+            self.token = None
+            self._is_up.set()
 
-    async def _host(self) -> None:
-        import trio
+    async def serve(self) -> None:
+        """Be the scheduler, in whichever trio run calls this, until it is cancelled."""
+        trio, socket = sys.modules["trio"], sys.modules["socket"]  # which trio has imported
+        with ExitStack() as sockets:
+            async with trio.open_nursery() as self.nursery:
+                for timer in self.timers:
+                    pair = map(sockets.enter_context, socket.socketpair())
+                    self.nursery.start_soon(timer.run, *pair)
+                self._thread = threading.get_ident()
+                self.now = trio.lowlevel.current_clock().current_time
+                self.token = trio.lowlevel.current_trio_token()
+                self._is_up.set()
 
-        self._token = trio.lowlevel.current_trio_token()
-        self._running.set()
-        await trio.sleep_forever()
 
-    def _spawn(self, function: Callable[[], Any]) -> None:
-        import trio
-
-        trio.lowlevel.spawn_system_task(function)
-
-    async def _tick(self) -> None:
-        import trio
-
-        while True:
-            if self._has_guests:
-                await trio.sleep(_LINGER_SECONDS)
-            else:  # a turn of the loop holds the GIL for 70 us, and no other task needs one
-                time.sleep(_LINGER_SECONDS)
-            with LOCK:
-                busy = self._on_tick()
-                self.ticks_left = max(self.ticks_left - 1, 0)
-                if not self.ticks_left:
-                    self.owes_idle = busy
-                    break
-        if not busy:
-            self._on_idle()
+scheduler = Scheduler()

@@ -16,14 +16,18 @@ from .._queues import (
     now,
     record,
 )
-from ._batches import only_reader
+from ._batches import MAX_NODES, only_reader
 from ._cancelling import cancel
+from ._policy import policy
 from ._reentry import read_ahead
-from ._runner import PATIENCE_NS, drive, kick, linger, lingering, scheduler, start_deferred
+from ._runner import PATIENCE_NS, drive, kick, linger, start_deferred
 from ._waiting import ReentryError, block, run_for_caller, suspend
-from ._workers import workers
 
 _acquire, _release, _holds_lock = LOCK.acquire, LOCK.release, LOCK._is_owned
+
+# At each of these lengths a queue's linger starts again, so it outlasts a burst of submits. Cutting
+# a burst wherever a deadline falls would make a new program, and so a new plan, each time.
+_BURST_LENGTHS = frozenset(range(16, MAX_NODES, 16))
 
 
 def submit(node: Node) -> None:
@@ -83,11 +87,11 @@ def _start(node: Node) -> bool:
     """See that a node with no runner gets one. Returns True if that is cheapest on the caller."""
     queue, call = node.queue, node.call
     if call is None or call.op.user_code:
-        if queue not in workers.jobs:
+        if queue not in policy.ready:
             kick(queue)
     elif len(queue.nodes) == 1 and (call.inline or _overwrites_cheaply(node)):
         return True
-    elif queue not in lingering or not scheduler.ticks_left:
+    elif queue not in policy.lingering or len(queue.nodes) in _BURST_LENGTHS:
         linger(queue)
     return False
 

@@ -21,11 +21,11 @@ from .._queues import (
     loop_library,
 )
 from ._explaining import explain_timeout
-from ._runner import PATIENCE_NS, catch_up, drive, kick, kick_lingering, lingering
-from ._workers import workers
+from ._policy import policy
+from ._runner import PATIENCE_NS, catch_up, drive, kick, kick_lingering, workers
 
 # Lock waits cannot be interrupted on Windows, and elsewhere miss a signal that comes just before.
-_SLICE_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 coroutine_nodes: set[Node] = set()
 """Those that are pending. A thread that blocks may be the one whose loop they need."""
@@ -68,7 +68,7 @@ def block(event: Event, deadline: float | None = None) -> None:
     queue, record = event.queue, _probes.logs and _probes.waiting(event, "blocked")
     try:
         if deadline is None and not queue.synchronous and type(event) is not AnyOf:
-            if len(lingering) > (queue in lingering):
+            if len(policy.lingering) > (queue in policy.lingering):
                 with LOCK:
                     kick_lingering(besides=queue)
             drive(queue, event, PATIENCE_NS)
@@ -93,10 +93,10 @@ def _sleep_until(event: Event, deadline: float | None) -> None:
         if inside is None:
             _refuse_reentry(event)
         while not event.done:
-            left = _SLICE_SECONDS if deadline is None else deadline - time.monotonic()
-            if workers.short_handed and deadline is None and workers.stand_in():
+            left = _POLL_SECONDS if deadline is None else deadline - time.monotonic()
+            if workers.cannot_spawn and deadline is None and workers.run_on_caller():
                 continue
-            if signal.acquire(timeout=min(max(left, 0), _SLICE_SECONDS)):
+            if signal.acquire(timeout=min(max(left, 0), _POLL_SECONDS)):
                 return
             with LOCK:
                 if event.done:
@@ -106,6 +106,7 @@ def _sleep_until(event: Event, deadline: float | None) -> None:
                 _refuse_deadlock(event, inside, blocking=True)
                 queue.advance()  # these two mend what a second Ctrl-C may have cut short
                 kick(queue)
+                policy.end_slice()  # this wait may be a coroutine's, which blocks the scheduler
     finally:
         _end(event, wake, inside)
 
@@ -177,7 +178,7 @@ def _begin(event: Event, wake: Callable[[], None], inside: Node | None, blocking
         if inside is not None:
             awaited_by.setdefault(inside, []).append(event)
         event.watch(wake)
-        if lingering:
+        if policy.lingering:
             kick_lingering()
 
 

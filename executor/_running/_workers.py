@@ -7,80 +7,80 @@ finds none idle: a thousand executors with one quick node each would start a tho
 import os
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 from .._base import LOCK, acquire_politely, spawn
+from .._queues import Queue
+from ._policy import policy
+from ._scheduler import Timer, scheduler
 
 _IDLE_SECONDS = 1.0
 _MAX_IDLE = 4
 
 
 class Workers:
-    def __init__(self) -> None:
+    def __init__(self, run: Callable[[Queue], None]) -> None:
+        self._run, self._idle_timer = run, Timer(self._retire, is_urgent=False)
         self.reset()
 
     def reset(self) -> None:
         """Start with no threads, as a forked child does."""
-        self.jobs: OrderedDict[Any, Callable[[Any], None]] = OrderedDict()
         self._idle: set[object] = set()
-        self._calls: SimpleQueue[None] = SimpleQueue()
-        self.short_handed = False  # a thread could not be started, as at exit on Python 3.12
+        self._wakeups: SimpleQueue[bool] = SimpleQueue()  # each says whether to end if idle
+        self.cannot_spawn = False  # as at exit since Python 3.12
 
-    def request(self, function: Callable[[Any], None], argument: Any) -> None:
-        """Have a thread call `function(argument)`. Asking again before it starts adds nothing."""
-        self.jobs[argument] = function
-        self._summon()
+    def request(self, queue: Queue) -> None:
+        """Have a thread run `queue`. Asking again before it starts adds nothing."""
+        policy.make_ready(queue)
+        self._wake_one()
 
-    def stand_in(self) -> bool:
-        """Run one job on the calling thread, which must not hold LOCK, if no worker can."""
+    def run_on_caller(self) -> bool:
+        """Run one queue on the calling thread, which must not hold LOCK, if no worker can."""
         with LOCK:
-            if not (self.short_handed and self.jobs):
+            if not (self.cannot_spawn and (queue := policy.next_for_worker())):
                 return False
-            argument, function = self.jobs.popitem(last=False)
-        function(argument)
+        self._run(queue)
         return True
 
-    def _summon(self) -> None:
-        """Wake one thread. It wakes the next if jobs remain, so quick jobs share a thread."""
+    def _wake_one(self) -> None:
+        """That thread wakes the next if more queues are ready, so quick ones share a thread."""
         if not self._idle:
             worker = object()
-            self.short_handed = not spawn(partial(self._serve, worker), "worker")
-            if self.short_handed:
+            self.cannot_spawn = not spawn(partial(self._serve, worker), "worker")
+            if self.cannot_spawn:
                 return
             self._idle.add(worker)
-        if self._calls.empty():
-            self._calls.put(None)
+        if self._wakeups.empty():
+            self._wakeups.put(False)
+
+    def _retire(self) -> None:
+        for _ in range(len(self._idle)):
+            self._wakeups.put(True)
 
     def _serve(self, worker: object) -> None:
-        bored = False
+        retires = False
         while True:
             acquire_politely()
             try:
                 self._idle.discard(worker)
-                job = self.jobs.popitem(last=False) if self.jobs else None
-                if self.jobs:
-                    self._summon()
-                elif job is None:
-                    if bored or len(self._idle) >= _MAX_IDLE:
+                queue = policy.next_for_worker()
+                if policy.ready:
+                    self._wake_one()
+                elif queue is None:
+                    if retires or len(self._idle) >= _MAX_IDLE:
                         return
                     self._idle.add(worker)
+                    self._idle_timer.set(scheduler.now() + _IDLE_SECONDS)
             finally:
                 LOCK.release()
-            bored = False
-            if job is not None:
-                job[1](job[0])
-                continue
-            try:
-                self._calls.get(timeout=_IDLE_SECONDS)
-            except Empty:
-                bored = True
+            retires = queue is None and self._wakeups.get()
+            if queue is not None:
+                self._run(queue)
 
 
-workers = Workers()
 _resident = threading.local()
 
 
@@ -96,16 +96,16 @@ class Home:
     @property
     def is_this_thread(self) -> bool:
         if self._process != (process := os.getpid()):
-            if not spawn(partial(_stay_home, self._jobs, self._watch), "pool"):
+            if not spawn(partial(_serve_home, self._jobs, self._watch), "pool"):
                 return True  # any thread is better than none
             self._process = process
         return getattr(_resident, "jobs", None) is self._jobs
 
-    def request(self, function: Callable[[Any], None], argument: Any) -> None:
-        self._jobs.put(partial(function, argument))
+    def request(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
 
 
-def _stay_home(jobs: SimpleQueue[Any], end: object) -> None:
+def _serve_home(jobs: SimpleQueue[Any], end: object) -> None:
     _resident.jobs = jobs
     while (job := jobs.get()) is not end:
         job()

@@ -21,7 +21,7 @@ import eagerly as eg
 from eagerly._base._locks import LOCK
 from eagerly._ir._op import Kind, Op
 from eagerly._queues._queue import active
-from eagerly._running import _runner
+from eagerly._running import policy
 from eagerly.ops._core._dispatch import apply
 
 CORE = os.path.dirname(eg.__file__)
@@ -106,7 +106,7 @@ def test_ctrl_c_anywhere_leaves_the_executor_working(scenario, mode, until):
         queue = ex._queue
         until(lambda: queue.runner is None)  # noqa: B023
         with LOCK:
-            assert not (queue.admission_queue or queue.marks or _runner.computing or queue.nbytes)
+            assert not (queue.admission_queue or queue.marks or policy.computing or queue.nbytes)
         assert len(ran) == len(set(ran))
         with suppress(IndexError, KeyboardInterrupt):
             ex.sync()

@@ -1,14 +1,11 @@
 """Promise 1: order within an executor, parallelism between them, and what is current."""
 
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import eagerly as eg
-from eagerly._base._locks import LOCK
-from eagerly._running import _runner
 
 
 def test_nodes_take_effect_and_settle_in_the_order_submitted(ex, gate):
@@ -179,29 +176,3 @@ def test_sync_mode_runs_one_node_at_a_time(background):
 
 def test_functions_never_run_on_the_caller_of_an_async_executor(ex):
     assert ex.submit(threading.get_ident).result() != threading.get_ident()
-
-
-def test_a_tick_leaves_a_burst_alone_and_starts_it_once_it_is_over(monkeypatch):
-    clock = [0.0]
-    monkeypatch.setattr(
-        "eagerly._queues._queue.time", SimpleNamespace(perf_counter=lambda: clock[0])
-    )
-    monkeypatch.setattr(
-        "eagerly._running._runner.time", SimpleNamespace(perf_counter=lambda: clock[0])
-    )
-    _runner.scheduler.token()
-    x = eg.asarray(np.ones(1_000_000))
-    with eg.Executor() as ex:
-        with monkeypatch.context() as patch:
-            patch.setattr(_runner.scheduler, "_on_tick", lambda: True)  # keeps the real ticks out
-            for _ in range(40):
-                x = x + 1
-            with LOCK:
-                _runner.scheduler.tick_soon()
-                _runner._tick()
-            assert ex._queue in _runner.lingering
-        finished = threading.Event()
-        x.add_done_callback(lambda _: finished.set())
-        clock[0] += 1
-        assert finished.wait(30)
-    assert ex.statistics().batches == 1

@@ -32,7 +32,6 @@ def test_importing_starts_no_thread_and_use_changes_nothing_process_wide(script)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_thousand_idle_executors_hold_no_thread_or_descriptor(script):
     done = script("""
-        from eagerly._running._runner import scheduler
         async def nothing(): pass
         eg.Executor().submit(nothing).result()
         descriptors = len(os.listdir("/proc/self/fd"))
@@ -43,7 +42,7 @@ def test_a_thousand_idle_executors_hold_no_thread_or_descriptor(script):
         for ex in executors[::3]:
             ex.close()
         del executors[1::3]
-        while threading.active_count() > 2 or scheduler.ticks_left:
+        while threading.active_count() > 2:
             time.sleep(0.01)
         assert len(os.listdir("/proc/self/fd")) == descriptors
     """)
@@ -164,7 +163,7 @@ def test_a_child_keeps_the_results_of_the_batch_that_fork_waited_for(script):
         computed, forked, compute = threading.Event(), threading.Event(), _batches.compute
         def compute_and_wait(queue, *rest):
             compute(queue, *rest)
-            eg._running._runner.computing.discard(queue)
+            eg._running.policy.release_core(queue)
             computed.set()
             forked.wait()
         @eg.function
@@ -189,12 +188,12 @@ def test_a_child_keeps_the_results_of_the_batch_that_fork_waited_for(script):
 def test_fork_during_a_threaded_product_on_a_worker(script):
     done = script("""
         import warnings
-        from eagerly._running._runner import computing
+        from eagerly._running import policy
         warnings.simplefilter("ignore", DeprecationWarning)
         matrix = eg.asarray(np.eye(600))
         for _ in range(3):
             product = matrix @ matrix @ matrix
-            while not computing and not product.done():
+            while not policy.computing and not product.done():
                 time.sleep(0)
             if (child := os.fork()) == 0:
                 os._exit(int(eg.sum(matrix @ matrix).numpy() != 600))

@@ -13,7 +13,7 @@ import eagerly as eg
 from eagerly._devices._encoding import encode_step
 from eagerly._ir._op import Kind, registry
 from eagerly._ir._steps import Step
-from eagerly._running import _runner
+from eagerly._running import scheduler
 from eagerly.ops._core._examples import Sampler
 from eagerly.service import _messages as m
 from eagerly.service import _worker
@@ -133,7 +133,7 @@ def test_memory_is_refused_before_it_is_allocated(host, direct, work):
     with pytest.raises(MemoryError):  # the first time, modules are imported too
         work(x).numpy()
     eg.sync()
-    _runner.scheduler.finish_starting()
+    scheduler.wait_for_token()
     tracemalloc.start()
     try:
         with pytest.raises(MemoryError, match="limit of 8,388,608"):
