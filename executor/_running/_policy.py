@@ -25,6 +25,7 @@ class Policy:
 
     def reset(self) -> None:
         self.lingering: dict[Queue, float] = {}  # until when each waits for more nodes to fuse
+        self.last_linger = -math.inf  # when the latest one ends, or would have
         self.ready: OrderedDict[Queue, None] = OrderedDict()
         self.waiting_for_core: OrderedDict[Queue, Wake] = OrderedDict()
         # Those in a sizeable batch, each with its last time slice. Only a loop's is finite.
@@ -32,7 +33,7 @@ class Policy:
         self.slice = 0
 
     def linger(self, queue: Queue, until: float) -> None:
-        self.lingering[queue] = until
+        self.lingering[queue] = self.last_linger = until
 
     def stop_lingering(self, queue: Queue) -> None:
         self.lingering.pop(queue, None)

@@ -44,6 +44,9 @@ PATIENCE_NS = 250e6
 """How much work a waiting client takes on. Ctrl-C has to wait for the batch in hand."""
 
 _LINGER_SECONDS = 0.001
+# While lingers follow each other this closely, a look at this interval is cheaper than a wakeup for
+# each: that costs the submit a system call, and trio a second turn.
+_STAY_AWAKE_SECONDS = 0.002
 _SLICE_SECONDS = 0.01  # for which a loop keeps a core that another queue wants
 _KEEP_MEMORY_SECONDS = 0.1
 
@@ -60,7 +63,7 @@ def kick(queue: Queue) -> None:
 def linger(queue: Queue) -> None:
     """Have `queue` run once it has had a moment, from now, to gather more nodes. Needs LOCK."""
     until = scheduler.now() + _LINGER_SECONDS
-    if _linger_timer.set(min(_linger_timer.deadline, until)):
+    if _linger_timer.start(until):
         policy.linger(queue, until)
     else:
         kick(queue)
@@ -91,6 +94,8 @@ def _end_lingers() -> None:
     kick_lingering(now=(now := scheduler.now()))
     if policy.lingering:
         _linger_timer.set(min(policy.lingering.values()))
+    elif now < policy.last_linger + _STAY_AWAKE_SECONDS:
+        _linger_timer.set(now + _STAY_AWAKE_SECONDS)
     _memory_timer.set(now + _KEEP_MEMORY_SECONDS)
 
 
@@ -108,12 +113,12 @@ def _work(queue: Queue) -> None:
     drive(queue)
     if _owes_memory and not active:
         with LOCK:
-            _memory_timer.set(min(_memory_timer.deadline, scheduler.now() + _KEEP_MEMORY_SECONDS))
+            _memory_timer.start(scheduler.now() + _KEEP_MEMORY_SECONDS)
 
 
 workers = Workers(_work)
 _linger_timer, _memory_timer = Timer(_end_lingers), Timer(_release_memory)
-_slice_timer = Timer(policy.end_slice)
+_slice_timer = Timer(locked(policy.end_slice))
 
 
 def _forget_function() -> None:
@@ -339,10 +344,8 @@ def _share_cores() -> None:
         else:
             wake()
         policy.stop_waiting(queue)
-    if policy.is_loop_in_the_way():
-        deadline = min(_slice_timer.deadline, scheduler.now() + _SLICE_SECONDS)
-        if not _slice_timer.set(deadline):
-            policy.end_slice()
+    if policy.is_loop_in_the_way() and not _slice_timer.start(scheduler.now() + _SLICE_SECONDS):
+        policy.end_slice()  # there is no clock, so the loop gives way after each turn
 
 
 def yield_core(queue: Queue) -> None:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from .._base import LOCK, own, spawn
+from .._base import LOCK, locked, own, spawn
 
 _LAZY_START_SECONDS = 1.0  # an exit waits for trio's import, which a short script can do without
 
@@ -28,11 +28,18 @@ class Timer:
         scheduler.timers.append(self)
 
     def set(self, deadline: float) -> bool:
-        """Set or postpone the deadline, and say whether the scheduler is running. Needs LOCK."""
+        """Set or postpone the deadline, and say whether the scheduler is running. Needs LOCK.
+
+        Bringing it forward does not cut short a sleep that has begun.
+        """
         if self.wakeup is not None:
             self.wakeup.send(b"\0")  # first, or Ctrl-C could leave a deadline that nobody awaits
         self.deadline, self.wakeup = deadline, None
         return scheduler.token is not None or scheduler.start(self._is_urgent)
+
+    def start(self, deadline: float) -> bool:
+        """`set`, but never postponing."""
+        return self.set(min(self.deadline, deadline))
 
     async def run(self, reader: Any, writer: Any) -> None:
         # A socket of its own wakes the task with one request for the GIL. `run_sync_soon` makes
@@ -63,12 +70,15 @@ class Scheduler:
 
     def reset(self) -> None:
         """Start with no thread, as a forked child does."""
-        self.now: Callable[[], float] = lambda: -math.inf  # what is set before the run is then due
-        self.token: Any = None  # trio's way into the run
-        self._thread: int | None = None
         self._is_started = False
         self._hurry: SimpleQueue[None] = SimpleQueue()
         self._is_up = threading.Event()  # also if the run has failed
+        self._leave_run()
+
+    def _leave_run(self) -> None:
+        self.token: Any = None  # trio's way into the run
+        self.now: Callable[[], float] = lambda: -math.inf  # what is set before a run is then due
+        self._thread: int | None = None
         for timer in self.timers:
             timer.deadline, timer.wakeup = math.inf, None
 
@@ -99,17 +109,17 @@ class Scheduler:
                 import trio  # here, to keep its 100 ms off `import eagerly` and off the caller
             trio.run(self.serve)
         finally:
-            self.token = None
             self._is_up.set()
 
     async def serve(self) -> None:
         """Be the scheduler, in whichever trio run calls this, until it is cancelled."""
         trio, socket = sys.modules["trio"], sys.modules["socket"]  # which trio has imported
-        with ExitStack() as sockets:
+        with ExitStack() as cleanup:
             async with trio.open_nursery() as self.nursery:
                 for timer in self.timers:
-                    pair = map(sockets.enter_context, socket.socketpair())
+                    pair = map(cleanup.enter_context, socket.socketpair())
                     self.nursery.start_soon(timer.run, *pair)
+                cleanup.callback(locked(self._leave_run))
                 self._thread = threading.get_ident()
                 self.now = trio.lowlevel.current_clock().current_time
                 self.token = trio.lowlevel.current_trio_token()

@@ -37,6 +37,22 @@ def test_it_runs_on_its_submitters_loop_and_holds_its_place(ex, loop):
     assert log == [(1, threading.get_ident()), 2]
 
 
+async def test_it_sleeps_by_its_submitters_clock(ex, autojump_clock):
+    ex.submit(trio.sleep, 3600)
+    assert await ex.submit(echo, 1) == 1
+    assert trio.current_time() >= 3600
+
+
+async def test_a_trio_deadline_ends_the_wait_and_not_the_node(ex, mock_clock):
+    handle = ex.submit(trio.sleep_until, 20)
+    with trio.move_on_at(10) as scope:
+        mock_clock.jump(10)
+        await handle
+    assert scope.cancelled_caught and not handle.done()
+    mock_clock.jump(10)
+    assert await handle is None
+
+
 @pytest.mark.parametrize("mode", ["async", "sync"])
 def test_without_a_loop_it_runs_under_trio_on_the_scheduler(mode):
     async def where():
