@@ -1,4 +1,4 @@
-"""Waiting for several handles. Clients run this, and runners announce arrivals."""
+"""Waiting for several handles. Clients run this, and runners report those that settle."""
 
 from collections import deque
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""`Executor` and `Scope`: the public face of a queue. Clients run this."""
+"""`Executor` and `Scope`: the public interface of a queue. Clients run this."""
 
 import concurrent.futures
 import itertools
@@ -180,7 +180,7 @@ class Executor:
         self._raise_owed(client, through)
 
     def drain(self) -> Coroutine[Any, Any, None]:
-        """`sync`, to be awaited. It speaks for the task that calls it, whichever awaits it."""
+        """`sync`, to be awaited. It raises the calling task's failures, whichever awaits it."""
         return self._drain(*self._so_far())
 
     async def _drain(self, client: Client, mark: Event, through: int) -> None:
@@ -348,7 +348,7 @@ class Executor:
                 self._abandon(error)
             raise
 
-    def _abandon(self, error: BaseException | None = None) -> None:
+    def _abandon(self, error: BaseException) -> None:
         refuse_work(self._queue)
         _cancelling.cancel(self._queue.nodes)
         # A cancellation is swallowed by its scope, and a note would be lost with it.
@@ -357,7 +357,7 @@ class Executor:
 
 
 def _wait_for_mark(mark: Event, deadline: float | None) -> bool:
-    """Says whether it has happened. If it cannot, the work before it has been done on the side."""
+    """Wait, and return True. If a handler cannot, compute the earlier nodes here instead."""
     with suppress(ReentryError):
         block(mark, deadline)
         if not (deferred and LOCK._is_owned()):

@@ -54,10 +54,10 @@ class Handle(AsFuture, Generic[T]):
         return self._current()
 
     def _check_conversion(self, how: str) -> None:
-        """Hear that the value is about to be used where no tape or trace can follow it."""
+        """Called before the value is used where no tape or trace can follow it."""
 
     def _hash_by_identity(self) -> None:
-        """Hear that it is about to go into a set of handles."""
+        """Called before it goes into a set of handles."""
 
     def _nbytes(self) -> int:
         """How much memory the value takes, as far as is known."""

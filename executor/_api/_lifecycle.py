@@ -115,7 +115,7 @@ def _finish_and_report() -> None:
         _failures.report(everything=True)
 
 
-class _Owed:
+class _WorkBeforeExit:
     """The work that an exit waits for: what is queued, and what that or the exiting thread submits.
 
     Daemon threads may go on submitting for ever.
@@ -142,36 +142,36 @@ def finish_work() -> None:
     catch_up()
     with LOCK:
         if not on_submit:
-            on_submit.append(_Owed())
+            on_submit.append(_WorkBeforeExit())
     owed: Any = on_submit[0]
     while owed.marks:
-        _strand_coroutines()
+        _cancel_stranded_coroutines()
         mark = owed.marks.popleft()
-        block(needed := _without_idle_loops(mark))
+        block(needed := _without_unobservable_loops(mark))
         if needed is not mark:
             with suppress(TimeoutError):
                 block(mark, owed.deadline_for_loops)
 
 
 @locked
-def _without_idle_loops(mark: Event) -> Event:
+def _without_unobservable_loops(mark: Event) -> Event:
     """`mark`, or if it needs a loop, which may never end, a mark for the last node that matters."""
     nodes, queue = list(prerequisites([mark])), mark.queue
     if not any(node.call is not None and node.call.loops for node in nodes):
         return mark
-    last = max((x.seq for x in nodes if x.queue is queue and _acts_outside(x)), default=0)
+    last = max((x.seq for x in nodes if x.queue is queue and _is_observable(x)), default=0)
     bisect.insort(queue.marks, earlier := Event(queue, last), key=lambda each: each.seq)
     queue.advance()
     return earlier
 
 
-def _acts_outside(node: Node) -> bool:
+def _is_observable(node: Node) -> bool:
     """Whether anyone could tell, after the exit, that `node` has run."""
     is_remote = node.call is not None and node.call.off_host and not node.call.nonblocking
     return node.call is None or node.call.has_user_code or is_remote or bool(node.callbacks)
 
 
-def _strand_coroutines() -> None:
+def _cancel_stranded_coroutines() -> None:
     """Cancel the nodes that need a client's event loop, since none will run again."""
     with LOCK:
         jobs = {node: node.job for node in coroutine_nodes}

@@ -51,7 +51,7 @@ def _flush(window: deque[Handle[Any]], leaving: int = 0) -> Iterator[Any]:
 
 @locked
 def _discard(handle: Handle[Any]) -> None:
-    """Write off the failure of a call that nobody asked for, but not that of another's input."""
+    """Drop the failure of a call that nobody asked for, but not that of another's input."""
     node = handle._source
     failure = node.failure
     if failure and (failure.seen or all(a.client is node.client for a in failure.accounts)):

@@ -81,7 +81,7 @@ class Profile:
 
     @locked
     def _last_pending(self) -> list[Node]:
-        """The last of each queue's, since a hold on the others would keep them from fusing."""
+        """The last of each queue's, as references to the others would keep them from fusing."""
         ours = {record.seq for record in self._log.records if record.outcome == "pending"}
         last = {q: n for q in active for n in q.nodes if n.seq in ours and not n.done}
         return list(last.values())

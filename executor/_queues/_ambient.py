@@ -26,7 +26,7 @@ class Ambient:
     recorders: frozenset[Any] = frozenset()  # the tapes that were entered, in the stack or not
     outer: "Ambient | None" = None  # what leaving the current block restores
     block: "Block | None" = None  # how this differs from `outer`
-    below: "Ambient | None" = None  # keeps what `peeled` gives
+    below: "Ambient | None" = None  # caches the result of `peeled`
 
     def peeled(self) -> "Ambient":
         """The same without its innermost interceptor."""
@@ -70,7 +70,7 @@ looping_node: ContextVar[Node | None] = ContextVar("eagerly.looping_node", defau
 def enter(
     owner: object = None, restack: Callable[[Stack], Stack] | None = None, /, **changes: Any
 ) -> None:
-    """Open a block. One that users open has an `owner`, since they may leave it out of turn.
+    """Open a block. One that users open has an `owner`, since they may leave it out of order.
 
     `restack` gives its interceptors from those around it, and `changes` are its other fields.
     """

@@ -10,7 +10,7 @@ import sniffio
 
 
 class Client:
-    """The owner of failures. It lives as long as the object that it watches."""
+    """The owner of failures. It has ended once its task is done or its `Life` is freed."""
 
     __slots__ = ("__weakref__", "_life", "accounts", "catches", "max_catches")
 
@@ -31,7 +31,7 @@ class Client:
 
 
 class Life:
-    """Held only by what a client stands for, such as a thread's storage, which ends with it."""
+    """Marks the lifetime of a client that is no task. A thread keeps its own in local storage."""
 
 
 class _ThreadState(threading.local):
@@ -41,7 +41,7 @@ class _ThreadState(threading.local):
 
 this_thread = _ThreadState()
 _task_clients: weakref.WeakKeyDictionary[Any, Client] = weakref.WeakKeyDictionary()
-_principal: ContextVar[Client] = ContextVar("eagerly.principal")
+_delegator: ContextVar[Client] = ContextVar("eagerly.delegator")
 
 
 def loop_library() -> str | None:
@@ -59,7 +59,7 @@ def current_client() -> Client:
     if task is not None:
         client = _task_clients.get(task)
         if client is None:
-            client = _task_clients[task] = _principal_of(task) or Client(task)
+            client = _task_clients[task] = _delegator_of(task) or Client(task)
         return client
     client = this_thread.client
     if client is None:
@@ -69,14 +69,14 @@ def current_client() -> Client:
 
 
 def delegate() -> None:
-    """Let the tasks that asyncio now makes, only to await a handle, speak for the caller."""
-    _principal.set(current_client())
+    """Let the tasks that asyncio now makes, only to await a handle, share the caller's client."""
+    _delegator.set(current_client())
 
 
-def _principal_of(task: Any) -> Client | None:
+def _delegator_of(task: Any) -> Client | None:
     coroutine = task.get_coro() if hasattr(task, "get_coro") else None
     is_wrapper = getattr(coroutine, "__name__", None) == "_wrap_awaitable"
-    return _principal.get(None) if is_wrapper else None
+    return _delegator.get(None) if is_wrapper else None
 
 
 def _current_task() -> Any:

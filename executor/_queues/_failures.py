@@ -1,4 +1,4 @@
-"""The ledger of failures: who has yet to hear of each, and what is skipped meanwhile.
+"""Undelivered failures: in which clients each has yet to be raised, and what is skipped meanwhile.
 
 Any thread runs this, with LOCK held, except for `report`.
 """
@@ -25,7 +25,7 @@ MAX_OPEN = 4096
 """Past this many undelivered failures in the process, the oldest are logged and dropped."""
 
 DEFAULT_GRACE = 1024
-"""How many nodes on a submit raises an undelivered failure, where there is no in-flight limit."""
+"""With no in-flight limit, a submit raises an undelivered failure after this many more nodes."""
 
 _MAX_NOTES = 20
 
@@ -39,12 +39,12 @@ class Failure:
         self.op, self.origin, self.where = node.name, node.origin, str(node)
         self.seq = node.seq
         self.superseded_on: Queue | None = None  # while it waits there to be read or logged
-        self.superseded_for: dict[Client, int] = {}  # to its node's seq, until it is raised there
+        self.superseded_for: dict[Client, int] = {}  # the seq of each one's failed node
         self.cause = cause  # for a skipped node, the failure that skipped it
         self.accounts: list[Account] = []
         self.delivered: WeakKeyDictionary[Client, int] = WeakKeyDictionary()
         self.seen_at = math.inf  # when it was first raised in anyone
-        self.closed_at = math.inf  # when it was written off for everyone
+        self.closed_at = math.inf  # when it came to count as delivered to everyone
         self.superseded_at = math.inf  # see `_catch`
         self.owed = True
         self.skipped = 0
@@ -120,9 +120,9 @@ class Account:
 
 _open: dict[Failure, None] = {}
 overflow: list[Failure] = []
-last_delivery = 0  # no node submitted since then can have been undone
+last_delivery = 0  # `is_undone` is false of every update that was submitted after this time
 _when = itemgetter(1)
-_NOBODY = Client(logger)  # delivering to it strikes only the accounts that need no delivery
+_NOBODY = Client(logger)  # delivering to it clears only the accounts that accept any reader
 
 
 def record(node: Node) -> None:
@@ -133,7 +133,7 @@ def record(node: Node) -> None:
         return
     delivered_at = failure.delivery_time(node)
     if delivered_at < node.seq and (node.is_effect or node.is_update):
-        # The client used a value known to be bad. Unless it hears again, a write silently vanishes.
+        # The client used a value known to be bad. Without a new failure, the write would be lost.
         node.failure = failure = Failure(failure.to_raise(), node)
     elif delivered_at < math.inf:
         failure = failure.cause or failure
@@ -199,7 +199,7 @@ def _catch(client: Client, since: int, when: int) -> list[Failure]:
 
     Had that been raised at the call, nothing between the two would have been submitted. So the
     failures of those nodes, whenever they happen, must not skip later effects or be raised by a
-    sync. Gives the ones that have happened and that nobody else will hear of.
+    sync. Gives the ones that have happened and that no other client will get.
     """
     bisect.insort(client.catches, (since, when), key=_when)
     later = {
@@ -228,7 +228,7 @@ def _supersede(failure: Failure, client: Client) -> bool:
     failure.delivered.setdefault(client, when)
     failure.superseded_for[client] = seqs[first]
     for account in seqs:
-        _strike(failure, account, when)
+        _remove_from_account(failure, account, when)
     if failure.accounts or failure.seen:
         _close_if_settled(failure)
         return False
@@ -238,7 +238,7 @@ def _supersede(failure: Failure, client: Client) -> bool:
 
 
 def _forget_catches(client: Client) -> None:
-    """Keep those that cover a pending node."""
+    """Drop the catches that can no longer supersede the failure of a pending node."""
     pending = [node for queue in active for node in queue.nodes]
     needed = {_caught_after(client, node.seq) for node in pending if node.client is client}
     client.catches = [each for each in client.catches if _when(each) in needed]
@@ -287,7 +287,7 @@ def skip(node: Node) -> Failure | None:
 
 def _skip_effects(queue: Queue, client: Client, by: Failure, after: int, before: float) -> None:
     account = queue.accounts.get(client)
-    # An older failure that is still open will skip them all, and the blame is its.
+    # An older failure that is still open will skip them all, and be named as the cause.
     if queue.on_error == "abort" and (account is None or account.first is by):
         for node in queue.nodes:
             if node.seq > before:
@@ -324,7 +324,7 @@ def _deliver(failures: Sequence[Failure], client: Client | None) -> list[Failure
                 if client is owner or (client is not None and aborts):
                     since = account.failures.get(failure, when)
                     catchers[owner] = min(since, catchers.get(owner, since))
-                _strike(failure, account, when)
+                _remove_from_account(failure, account, when)
         _close_if_settled(failure)
         if failure.skipped:
             effects = "effect was" if failure.skipped == 1 else "effects were"
@@ -341,7 +341,7 @@ def _close_if_settled(failure: Failure) -> None:
         failure.superseded_on = None
 
 
-def _strike(failure: Failure, account: Account, when: int) -> None:
+def _remove_from_account(failure: Failure, account: Account, when: int) -> None:
     queue, client = account.queue, account.client
     _skip_effects(queue, client, failure, account.failures.get(failure, when), when)
     if account.failures.keys() <= {failure} and queue.accounts.get(client) is account:

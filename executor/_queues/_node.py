@@ -150,7 +150,7 @@ class Node(Event):
         self.is_effect = job is not None  # skipped while its client has an undelivered failure
         self.is_update = False  # if it fails, `previous` takes its place after delivery
         self.target: Any = None  # until it is queued, the tensor whose next value it makes
-        # A linked list of (seq, queue, rest): a reference would make their values look wanted.
+        # A linked list of (seq, queue, rest): a reference to one would count as a handle.
         self.dependents: tuple[int, Queue, Any] | None = None
         self.errstate: dict[str, Any] | None = None  # set if floating-point errors must raise
         self.value: Any = None
@@ -232,7 +232,7 @@ class Node(Event):
         self.inputs = tuple(inputs)
 
     def build_on(self, latest: Any) -> None:
-        """Give an update its first input. Any sooner, and another write could come between."""
+        """Give an update its first input. If done earlier, another write could come between."""
         latest = latest.wait() if type(latest) is Overwriting else resolve(latest, self.seq)
         self.inputs = (latest, *self.inputs[1:])
 

@@ -50,7 +50,7 @@ class Parts:
     def chain(self, whole: Node) -> Iterator[None] | None:
         """Give `whole` the variables' latest versions. The iterator makes its writes the next.
 
-        Any sooner than `whole` is queued, and it could depend on a write that waits for room.
+        If done before `whole` is queued, it could come to depend on a write that waits for room.
         """
         for part in self.nodes:
             part.seq = whole.seq

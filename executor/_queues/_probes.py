@@ -1,7 +1,7 @@
-"""What a profile hears from the executors. Any thread runs this.
+"""The hooks through which executors report to a profile. Any thread runs this.
 
-A record holds no node, call or value: runners fuse by reference counts, and a hold would change
-what they do. Each hook is called only if `logs` or `following` says that someone is listening.
+A record holds no node, call or value: runners fuse by reference counts, and one more would change
+what they do. Each hook is called only if `logs` or `following` is not empty.
 """
 
 import itertools
@@ -66,7 +66,7 @@ class Log:
 
 
 logs: tuple[Log, ...] | None = None
-"""Those of the profiles that are open. LOCK guards changes."""
+"""The logs of the open profiles. LOCK guards changes."""
 
 following: dict[int, Record] = {}
 """By seq, the recorded nodes that have not settled, also after their profile has closed."""

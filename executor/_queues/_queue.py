@@ -1,7 +1,7 @@
 """An executor's state: its nodes, its limits and those who wait for room.
 
 Any thread runs this, with LOCK held. Ctrl-C can strike between any two calls, so each method
-orders its steps such that stopping early leaves nothing that the next call does not mend.
+orders its steps such that stopping early leaves nothing that the next call does not repair.
 """
 
 import bisect
@@ -38,7 +38,7 @@ Loop over a `copy`: `tuple` may run the collector half way, and that takes membe
 """
 
 on_submit: list[Callable[[Node], object]] = []
-"""While the process exits, what hears of each new node."""
+"""While the process exits, holds a function to call with each new node."""
 
 deferred: deque[Node] = deque()
 """What signals' handlers and finalizers submitted while their thread was changing the queues.
@@ -72,7 +72,7 @@ class ScopeState:
 
 
 class Ticket(Event):
-    """A place in the line for room.
+    """A place in a queue's `admission_queue`, where submits and reservations wait for room.
 
     A reservation is handed its `count` slots when its turn comes. A blocked submit, with a `node`,
     is only told to try again.
@@ -125,8 +125,8 @@ class Queue:
     started: int = 0  # the seq of the last node that can no longer be cancelled
     finished: int = 0  # the seq of the last node whose outcome is known
     run_alone_until: int = 0  # nodes up to this seq run alone, since their batch failed on a device
-    background: dict["Device", None] = attrs.Factory(dict)  # where its work may outlast its nodes
-    executor: Any = None  # the public face
+    background: dict["Device", None] = attrs.Factory(dict)  # those that `sync` must wait for too
+    executor: Any = None  # its `Executor`, once one is asked for
 
     inline: int = 0
     plain: int = 0
@@ -186,7 +186,7 @@ class Queue:
             on_submit[0](node)
 
     def _prepare_for(self, node: Node) -> None:
-        """What must be so before `node` enters. It can be repeated."""
+        """Count the bases that `node` pins, and mark the queue as active. It can be repeated."""
         if node.bases:
             for key, nbytes in node.bases.items():
                 self.base_bytes += nbytes - self.bases.pop(key, (0, 0))[1]
@@ -213,9 +213,7 @@ class Queue:
             return True
         if self.synchronous:
             return False
-        if self.bases or node.bases:
-            return self.byte_limit is None or self.pinned(node) + node.nbytes <= self.byte_limit
-        return self.byte_limit is None or self.nbytes + node.nbytes <= self.byte_limit
+        return self.byte_limit is None or self.pinned(node) + node.nbytes <= self.byte_limit
 
     def pinned(self, newcomer: Node | None = None) -> int:
         """The bytes that the nodes pin, with the bases of the views that `newcomer` reads."""
@@ -238,7 +236,7 @@ class Queue:
 
     def advance(self) -> None:
         """Tell those who wait for progress or room, after nodes have left or slots came back."""
-        nodes, marks, line = self.nodes, self.marks, self.admission_queue
+        nodes, marks, tickets = self.nodes, self.marks, self.admission_queue
         if not nodes:
             self.nbytes = self.base_bytes = 0
             self.bases.clear()
@@ -247,8 +245,8 @@ class Queue:
         while marks and (not nodes or marks[0].seq < nodes[0].seq):
             marks[0].fire()
             marks.popleft()
-        while line and (line[0].done or self.admits(line[0])):
-            ticket = line[0]
+        while tickets and (tickets[0].done or self.admits(tickets[0])):
+            ticket = tickets[0]
             if ticket.node is not None:
                 ticket.fire()
                 break
@@ -256,7 +254,7 @@ class Queue:
                 self.reserved += ticket.count
                 ticket.done = True
             ticket.fire()
-            line.popleft()
+            tickets.popleft()
 
     def hold_back(self, event: Event, seq: int) -> None:
         """Make the nodes after `seq` wait for `event`."""

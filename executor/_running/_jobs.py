@@ -41,7 +41,7 @@ class Job:
 
     home: Home | None
     recorders: frozenset[Any]  # those of the submitter
-    fences: tuple[Any, ...]  # interceptors that keep out what those were following
+    fences: tuple[Any, ...]  # interceptors that keep tensors which those track out of the function
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.function: Any = function
@@ -142,7 +142,7 @@ class CoroutineJob(Job):
 
     def run(self, node: Node) -> bool:
         loop: Any = self.loop or scheduler.wait_for_token()
-        tether = _Tether(self, node)
+        guard = _NodeGuard(self, node)
         node.queue.functions += 1
         node.queue.runner = self
         if loop is None:  # no thread can be started
@@ -152,9 +152,9 @@ class CoroutineJob(Job):
             return False
         with suppress(RuntimeError):  # the loop has ended
             if hasattr(loop, "run_sync_soon"):
-                loop.run_sync_soon(tether.start_on_trio)
+                loop.run_sync_soon(guard.start_on_trio)
             else:
-                loop.call_soon_threadsafe(tether.start_on_asyncio, loop)
+                loop.call_soon_threadsafe(guard.start_on_asyncio, loop)
         return False
 
     async def main(self, node: Node) -> None:
@@ -181,7 +181,7 @@ class CoroutineJob(Job):
 
     def _end(self, node: Node, failure: Failure | None) -> None:
         with LOCK:
-            if node.queue.runner is not self:  # given up already
+            if node.queue.runner is not self:  # abandoned already
                 return
             self.release(node)
             node.failure = failure
@@ -190,8 +190,8 @@ class CoroutineJob(Job):
         drive(node.queue, node, patience=0)
 
 
-class _Tether:
-    """Held only by an event loop, so that one which ends too soon cannot strand a node."""
+class _NodeGuard:
+    """Held only by an event loop. If that ends too soon, this is freed and cancels the node."""
 
     def __init__(self, job: CoroutineJob, node: Node) -> None:
         self._job, self._node, self._armed = job, node, True
@@ -210,7 +210,7 @@ class _Tether:
         job = self._job
         self._task = loop.create_task(job.main(self._node), name=job.name, context=job.context)
         # asyncio holds tasks only weakly, and leaves them pending when it closes. It holds a timer
-        # until that is cancelled or the loop closes, and either lets go of this tether.
+        # until that is cancelled or the loop closes, and either lets go of this guard.
         timer = weakref.ref(loop.call_later(math.inf, id, self))
         self._task.add_done_callback(lambda _: (handle := timer()) and handle.cancel())
 

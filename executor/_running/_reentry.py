@@ -67,7 +67,7 @@ def _run_ahead(events: Sequence[Event]) -> list[Node]:
 def _work_before(events: Sequence[Event]) -> tuple[list[Node], dict[Node, tuple[Any, ...]]]:
     """The impure nodes before `events`; and with its inputs, each node that those and they need."""
     roots = [x for x in prerequisites([*events]) if x.call is None or not x.call.batchable]
-    inputs: dict[Node, tuple[Any, ...]] = {}  # this hold keeps them from being overwritten
+    inputs: dict[Node, tuple[Any, ...]] = {}  # these references keep them from being donated
     sources: list[Any] = [*roots, *events]
     while sources:
         if type(source := sources.pop()) is not Node or _has_outcome(source):

@@ -50,7 +50,7 @@ _STAY_AWAKE_SECONDS = 0.002
 _SLICE_SECONDS = 0.01  # for which a loop keeps a core that another queue wants
 _KEEP_MEMORY_SECONDS = 0.1
 
-_owes_memory = False  # its timer expired while there was work
+_owes_memory = False  # the pool of buffers was due to be released while a queue had work
 
 
 def kick(queue: Queue) -> None:
@@ -122,7 +122,7 @@ _slice_timer = Timer(locked(policy.end_slice))
 
 
 def _forget_function() -> None:
-    """Keep what one function left on a worker from reaching the next, which may be anyone's."""
+    """Give the worker's next function a new client and an empty default executor."""
     this_thread.client = this_thread.life = None
     if not defaults.queue.idle:
         defaults.queue = Queue("default")
@@ -140,14 +140,14 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
             if until is None:
                 acquire_politely()
                 try:
-                    batch, cost, listeners = _step(queue, token, None, patience, had_core)
+                    batch, cost, settled = _step(queue, token, None, patience, had_core)
                     if policy.waiting_for_core:
                         _share_cores()
                 finally:
                     LOCK.release()
             else:
                 with LOCK:
-                    batch, cost, listeners = _step(queue, token, until, patience, had_core)
+                    batch, cost, settled = _step(queue, token, until, patience, had_core)
                     if policy.waiting_for_core:
                         _share_cores()
             if overflow and queue not in policy.computing:  # a fork holds LOCK and waits for those
@@ -155,9 +155,9 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
             if following and batch:
                 _probes.started(batch)
             if not batch:
-                if listeners is None:
+                if settled is None:
                     return
-                run_callbacks(listeners, holds_queue=True)
+                run_callbacks(settled, holds_queue=True)
             elif ran_ahead and len(batch) == 1 and batch[0].seq in ran_ahead:
                 _adopt_outcome(batch[0])
                 policy.release_core(queue)
@@ -172,7 +172,7 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
                 _forget_function()
             if following and batch:
                 _probes.stopped(batch)
-            batch = listeners = None  # a reference to a node would make its value look wanted
+            batch = settled = None  # a reference to a node would count as a handle on its value
     except BaseException:
         with LOCK:
             if queue.runner is token:
@@ -254,10 +254,8 @@ def _step(
             # Only a worker writes to a body's inputs in place.
             too_long = cost > patience or bool(head.call.targets and patience < math.inf)
             if head.call.off_host:  # it may block, so it is neither for a client nor worth a core
-                cost, too_long = (
-                    0.0,
-                    patience < math.inf and not (patience and head.call.nonblocking),
-                )
+                cost = 0.0
+                too_long = patience < math.inf and not (patience and head.call.nonblocking)
         if too_long:
             workers.request(queue)
             break

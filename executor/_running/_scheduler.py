@@ -43,7 +43,7 @@ class Timer:
 
     async def run(self, reader: Any, writer: Any) -> None:
         # A socket of its own wakes the task with one request for the GIL. `run_sync_soon` makes
-        # five, and behind a busy thread each takes 5 ms.
+        # several, and behind a busy thread each takes 5 ms.
         trio = sys.modules["trio"]
         reader.setblocking(False)
         while True:

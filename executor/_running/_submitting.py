@@ -130,13 +130,13 @@ def _admit(node: Node) -> None:
         finally:
             withdraw(ticket)
     except BaseException:
-        withdraw(ticket)  # Ctrl-C may have hit the first try, and a stale ticket stops the line
+        withdraw(ticket)  # Ctrl-C may have hit the first try, and a stale ticket blocks the rest
         raise
 
 
 @locked
 def _try_to_admit(node: Node, ticket: Ticket) -> bool:
-    """Queue the node, or else see that its ticket is in the line."""
+    """Queue the node, or else see that its ticket is in the admission queue."""
     queue = node.queue
     scopes = [work for work in node.work.chain(now()) if work.queue is queue] if node.work else []
     inside = ambient.get().node
@@ -199,7 +199,7 @@ async def reserve(ticket: Ticket) -> None:
 
 
 def withdraw(ticket: Ticket) -> None:
-    """Leave the line, and give back the slots that were reserved and not used."""
+    """Leave the admission queue, and give back the slots that were reserved and not used."""
     queue = ticket.queue
     with LOCK:
         if ticket.node is None and ticket.done:

@@ -28,7 +28,7 @@ from ._runner import PATIENCE_NS, catch_up, drive, kick, kick_lingering, workers
 _POLL_SECONDS = 0.1
 
 coroutine_nodes: set[Node] = set()
-"""Those that are pending. A thread that blocks may be the one whose loop they need."""
+"""The pending ones, to notice when a thread would block the event loop that one of them needs."""
 
 
 class ReentryError(DeadlockError):
@@ -104,7 +104,7 @@ def _sleep_until(event: Event, deadline: float | None) -> None:
                 if left <= 0:
                     raise TimeoutError(explain_timeout(event))
                 _refuse_deadlock(event, inside, blocking=True)
-                queue.advance()  # these two mend what a second Ctrl-C may have cut short
+                queue.advance()  # these two repair what a second Ctrl-C may have cut short
                 kick(queue)
                 policy.end_slice()  # this wait may be a coroutine's, which blocks the scheduler
     finally:

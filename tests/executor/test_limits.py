@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
+from trio.testing import wait_all_tasks_blocked
 
 import eagerly as eg
 
@@ -115,6 +116,24 @@ def test_a_cancelled_reservation_loses_no_slot(loop, gate):
     with ex.scope(block=False):
         gate(ex)
         ex.submit(int)
+
+
+async def test_a_reservation_waits_while_the_byte_limit_is_reached(gate, nursery):
+    ex, other = eg.Executor(in_flight_bytes=100), eg.Executor()
+    shut = gate(other)
+    ex.after(other)
+    ex.submit(len, np.ones(1000))
+
+    async def reserve():
+        async with ex.scope(reserve=1):
+            pass
+
+    nursery.start_soon(reserve)
+    await wait_all_tasks_blocked()
+    assert ex.statistics().waiting_for_room == 1
+    shut.open()
+    await ex.drain()
+    assert ex.statistics().waiting_for_room == 0
 
 
 def test_reserved_room_is_held_and_what_is_unused_comes_back(loop, gate, background):

@@ -212,6 +212,14 @@ async def test_quick_functions_on_many_executors_share_a_few_threads(mock_clock,
     assert len({await handle for handle in handles}) < 100
 
 
+def test_an_idle_worker_is_reused(ex, monkeypatch):
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: started.append(start(self)))
+    for _ in range(500):
+        ex.submit(int).result()
+    assert len(started) < 100
+
+
 async def start_loops(count, start_loop, advance):
     for executor in [start_loop() for _ in range(count)]:
         await advance(LONGEST_LINGER)
@@ -289,6 +297,7 @@ def test_trio_is_imported_off_the_caller_and_not_for_a_script_of_functions(scrip
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_has_a_scheduler_of_its_own(script):
     source = """
+        import gc
         async def nothing(): pass
         def compute_unawaited():
             eg.Executor().submit(nothing).result()
@@ -298,6 +307,8 @@ def test_a_forked_child_has_a_scheduler_of_its_own(script):
         compute_unawaited()
         if (child := os.fork()) == 0:
             signal.alarm(30)
+            compute_unawaited()
+            gc.collect()  # which must not end it along with the parent's
             compute_unawaited()
             sys.exit()
         compute_unawaited()
