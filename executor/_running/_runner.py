@@ -319,10 +319,14 @@ def settle_failed(node: Node) -> None:
 def run_callbacks(node: Node, holds_queue: bool) -> None:
     token = ambient.set(Ambient(node=node if holds_queue else None))
     try:
-        while node.callbacks:
-            call_back(node.callbacks.pop(0))
+        _call_all_back(node)
     finally:
         ambient.reset(token)
+
+
+def _call_all_back(node: Node) -> None:
+    while node.callbacks:
+        call_back(node.callbacks.pop(0))
 
 
 def call_back(callback: Callable[[], object]) -> None:

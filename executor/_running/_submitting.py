@@ -125,13 +125,17 @@ def _admit(node: Node) -> None:
     ticket = Ticket(node.queue, 1, node, on_loop=loop_library() is not None)
     try:
         try:
-            while not _try_to_admit(node, ticket):
-                block(ticket)
+            _wait_for_room(node, ticket)
         finally:
             withdraw(ticket)
     except BaseException:
         withdraw(ticket)  # Ctrl-C may have hit the first try, and a stale ticket blocks the rest
         raise
+
+
+def _wait_for_room(node: Node, ticket: Ticket) -> None:
+    while not _try_to_admit(node, ticket):
+        block(ticket)
 
 
 @locked

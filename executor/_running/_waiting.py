@@ -80,7 +80,7 @@ def block(event: Event, deadline: float | None = None) -> None:
 
 
 def _sleep_until(event: Event, deadline: float | None) -> None:
-    queue, inside = event.queue, ambient.get().node
+    inside = ambient.get().node
     signal = threading.Lock()  # guards nothing: `wake` releases it
     signal.acquire()
 
@@ -92,23 +92,27 @@ def _sleep_until(event: Event, deadline: float | None) -> None:
         _begin(event, wake, inside, blocking=True)
         if inside is None:
             _refuse_reentry(event)
-        while not event.done:
-            left = _POLL_SECONDS if deadline is None else deadline - time.monotonic()
-            if workers.cannot_spawn and deadline is None and workers.run_on_caller():
-                continue
-            if signal.acquire(timeout=min(max(left, 0), _POLL_SECONDS)):
-                return
-            with LOCK:
-                if event.done:
-                    return
-                if left <= 0:
-                    raise TimeoutError(explain_timeout(event))
-                _refuse_deadlock(event, inside, blocking=True)
-                queue.advance()  # these two repair what a second Ctrl-C may have cut short
-                kick(queue)
-                policy.end_slice()  # this wait may be a coroutine's, which blocks the scheduler
+        _poll(event, signal, inside, deadline)
     finally:
         _end(event, wake, inside)
+
+
+def _poll(event: Event, signal: Any, inside: Node | None, deadline: float | None) -> None:
+    while not event.done:
+        left = _POLL_SECONDS if deadline is None else deadline - time.monotonic()
+        if workers.cannot_spawn and deadline is None and workers.run_on_caller():
+            continue
+        if signal.acquire(timeout=min(max(left, 0), _POLL_SECONDS)):
+            return
+        with LOCK:
+            if event.done:
+                return
+            if left <= 0:
+                raise TimeoutError(explain_timeout(event))
+            _refuse_deadlock(event, inside, blocking=True)
+            event.queue.advance()  # these two repair what a second Ctrl-C may have cut short
+            kick(event.queue)
+            policy.end_slice()  # this wait may be a coroutine's, which blocks the scheduler
 
 
 def run_for_caller(node: Node) -> None:
