@@ -348,7 +348,7 @@ class Executor:
                 self._abandon(error)
             raise
 
-    def _abandon(self, error: BaseException) -> None:
+    def _abandon(self, error: BaseException | None = None) -> None:
         refuse_work(self._queue)
         _cancelling.cancel(self._queue.nodes)
         # A cancellation is swallowed by its scope, and a note would be lost with it.
