@@ -156,7 +156,7 @@ def test_after_fork_the_child_computes_and_the_parent_goes_on(script):
 def test_a_child_keeps_the_results_of_the_batch_that_fork_waited_for(script):
     done = script("""
         import warnings
-        from eagerly import _batches
+        from eagerly._running import _batches
         warnings.simplefilter("ignore", DeprecationWarning)
         eg.warm_up()
         a, b = (eg.Variable(np.full(10**6, value)) for value in (1, 10))

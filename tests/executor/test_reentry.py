@@ -201,7 +201,7 @@ def test_a_finalizer_that_a_runner_sets_off_reads_a_later_result(ex, gate):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX signals")
 def test_real_signals_neither_hang_a_reader_nor_leak_a_lock(script):
     done = script("""
-        from eagerly._queues._node import LOCK
+        from eagerly._base import LOCK
         x, seen, armed = eg.asarray(np.ones(50_000)), [], []
         def read(*_):
             seen.append(y.numpy()[0])
