@@ -2,12 +2,14 @@
 
 import atexit
 import bisect
+import concurrent.futures.thread  # noqa: F401  # its exit hook must be older, to run after ours
 import os
 import sys
 import threading
 import time
-from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from .. import cpu
@@ -20,11 +22,17 @@ from .._running import (
     catch_up,
     coroutine_nodes,
     deadline_of,
+    is_run_here,
     policy,
     prerequisites,
     scheduler,
     workers,
 )
+
+_PATIENCE_SECONDS = 5  # with a function that may be waiting for an exit handler to stop it
+_LOOP_SECONDS = 1  # so that a short loop's failure is still logged
+
+_is_interrupted = False  # Ctrl-C has come during the exit
 
 
 class _AfterExitHandlers:
@@ -43,6 +51,8 @@ class _AfterExitHandlers:
 
 def install() -> None:
     atexit.register(_at_exit, _AfterExitHandlers())
+    with suppress(RuntimeError):  # the exit has begun
+        threading._register_atexit(_before_exit_handlers)  # type: ignore[attr-defined]
     _finish_before_child_exits()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_in_child)
@@ -70,12 +80,23 @@ def _at_child_exit() -> None:
 
 
 def _pause() -> None:
-    """Take LOCK, with no import or native kernel under way."""
-    LOCK.acquire()
-    policy.end_slice()
-    while policy.computing:
-        time.sleep(0.001)
-    _fork_guard.pause()
+    """Take LOCK, with no import or native kernel under way on another thread."""
+    seconds = 0.1
+    while True:
+        LOCK.acquire()
+        policy.end_slice()
+        deadline = time.monotonic() + seconds
+        while _others_compute() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if not _others_compute() and _fork_guard.pause(seconds):
+            return
+        LOCK.release()  # a finalizer on one of those threads may be waiting for it
+        time.sleep(0.01)
+        seconds *= 2
+
+
+def _others_compute() -> bool:
+    return not all(map(is_run_here, policy.computing.copy()))  # a signal's handler may fork
 
 
 def _resume() -> None:
@@ -100,6 +121,22 @@ def _in_child() -> None:
     _finish_before_child_exits()
 
 
+def _before_exit_handlers() -> None:
+    """Let queued functions finish while temporary folders, pools and logs are still there."""
+    global _is_interrupted
+    try:
+        with suppress(TimeoutError, DeadlockError):
+            _wait_for_each(() if _died_of_ctrl_c() else _cancelling.queued_nodes())
+    except KeyboardInterrupt:
+        _is_interrupted = True
+        raise
+
+
+def _wait_for_each(nodes: Iterable[Node]) -> None:
+    for node in filter(_is_observable, nodes):
+        block(node, deadline_of(_PATIENCE_SECONDS))
+
+
 def _at_exit(afterwards: _AfterExitHandlers) -> None:
     afterwards.is_armed = True
     _finish_and_report()
@@ -122,16 +159,25 @@ class _WorkBeforeExit:
     """
 
     def __init__(self) -> None:
-        self.marks = deque(queue.mark() for queue in active)
-        self.deadline_for_loops = deadline_of(1)  # a short one's failure should still be logged
+        self.marks = {queue: queue.mark() for queue in active}
         self._since, self._later, self._thread = now(), set[int](), threading.get_ident()
+        self._prune_at = 1024
 
     def __call__(self, node: Node) -> None:
-        inside = ambient.get().node
-        by_owed_node = inside and (inside.seq < self._since or inside.seq in self._later)
-        if by_owed_node or (inside is None and threading.get_ident() == self._thread):
+        if (inside := ambient.get().node) is not None:
+            is_owed = inside.seq < self._since or inside.seq in self._later
+        else:  # on a runner, it comes from the finalizer of a function's argument
+            is_owed = threading.get_ident() == self._thread or any(map(is_run_here, active))
+        if is_owed:
             self._later.add(node.seq)
-            self.marks.append(node.queue.mark())
+            self.marks[node.queue] = node.queue.mark()
+        if len(self._later) > self._prune_at:
+            self._later &= {each.seq for queue in active for each in queue.nodes}
+            self._prune_at = 1024 + 2 * len(self._later)
+
+    @cached_property
+    def deadline_for_loops(self) -> float | None:
+        return deadline_of(_LOOP_SECONDS)
 
 
 def finish_work() -> None:
@@ -146,7 +192,7 @@ def finish_work() -> None:
     owed: Any = on_submit[0]
     while owed.marks:
         _cancel_stranded_coroutines()
-        mark = owed.marks.popleft()
+        mark = owed.marks.popitem()[1]
         block(needed := _without_unobservable_loops(mark))
         if needed is not mark:
             with suppress(TimeoutError):
@@ -185,4 +231,4 @@ def _died_of_ctrl_c() -> bool:
     error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     if isinstance(error, BaseExceptionGroup):
         return error.subgroup(KeyboardInterrupt) is not None
-    return isinstance(error, KeyboardInterrupt)
+    return _is_interrupted or isinstance(error, KeyboardInterrupt)

@@ -35,14 +35,19 @@ def guarded(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def pause() -> None:
-    """Wait for the kernels under way, and let no other thread start one until `resume`."""
+def pause(seconds: float) -> bool:
+    """Wait for the kernels under way, and let no other thread start one until `resume`.
+
+    If one takes longer than `seconds`, this undoes itself and returns False.
+    """
     _joining.acquire()
     _held.append(_joining)
-    for reference in _locks:
-        if (lock := reference()) is not None:
-            lock.acquire()
-            _held.append(lock)
+    for lock in filter(None, [reference() for reference in _locks]):
+        if not lock.acquire(timeout=seconds):
+            resume()
+            return False
+        _held.append(lock)
+    return True
 
 
 def resume() -> None:

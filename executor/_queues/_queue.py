@@ -323,3 +323,5 @@ def enter_deferred() -> None:
         queue.nodes.append(node)
         if _probes.logs:
             _probes.submitted(node)
+        if on_submit:
+            on_submit[0](node)

@@ -18,6 +18,7 @@ from ._waiting import (
     call_soon,
     coroutine_nodes,
     deadline_of,
+    is_run_here,
     prerequisites,
     suspend,
 )

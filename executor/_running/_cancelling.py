@@ -1,5 +1,6 @@
 """Taking nodes out of their queues before they start, and stopping loops. Any thread runs this."""
 
+import copy
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 
@@ -19,6 +20,7 @@ def cancel(nodes: Iterable[Node]) -> None:
     """Cancel those that have not started, and their dependents. A loop stops after its turn."""
     catch_up()
     interrupts_us = LOCK._is_owned()  # so the queues must not change: the runner will remove them
+    released: list[object] = []  # so that the finalizers of arguments run without LOCK
     with LOCK:
         wholes = dict.fromkeys(node.whole or node for node in nodes if not node.done)
         doomed = list(filter(_is_waiting, wholes))
@@ -27,17 +29,18 @@ def cancel(nodes: Iterable[Node]) -> None:
         if interrupts_us:
             return
         try:
-            _cancel(doomed)
+            _cancel(doomed, released)
         except BaseException:
-            _cancel(doomed)  # Ctrl-C must not leave waiters asleep
+            _cancel(doomed, released)  # Ctrl-C must not leave waiters asleep
             raise
     for node in doomed:
         if node.callbacks:
             run_callbacks(node, holds_queue=False)
 
 
-def _cancel(doomed: list[Node]) -> None:
+def _cancel(doomed: list[Node], released: list[object]) -> None:
     _add_dependents(doomed)
+    released += [copy.copy(node.job) for node in doomed if node.job is not None]
     _remove(doomed)
 
 

@@ -172,7 +172,7 @@ def drive(queue: Queue, until: Event | None = None, patience: float = math.inf) 
                 _forget_function()
             if following and batch:
                 _probes.stopped(batch)
-            batch = settled = None  # a reference to a node would count as a handle on its value
+            batch = settled = job = None  # a reference would count as a handle on a value
     except BaseException:
         with LOCK:
             if queue.runner is token:

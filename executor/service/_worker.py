@@ -250,10 +250,14 @@ class Session:
                 return None
             graphs.move_to_end(key)
             if new is not None:
-                steps = sum(graph.size for graph in graphs.values())
-                while len(graphs) > MAX_PROGRAMS or (steps > MAX_PROGRAM_STEPS and graphs):
-                    steps -= graphs.popitem(last=False)[1].size
+                self._forget_oldest_graphs()
             return new or graphs[key]
+
+    def _forget_oldest_graphs(self) -> None:
+        graphs = self._graphs
+        steps = sum(graph.size for graph in graphs.values())
+        while len(graphs) > MAX_PROGRAMS or (steps > MAX_PROGRAM_STEPS and graphs):
+            steps -= graphs.popitem(last=False)[1].size
 
     @contextmanager
     def _compute_slot(self, cost: float) -> Iterator[int]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ..._api import Handle
-from ..._base import LOCK, Extended
+from ..._base import Extended, locked
 from ..._devices import Resident
 from ..._ir import CPU, Array, Device, DType, Shape, Spec, placed, spec_like
 from ..._queues import Node, Overwriting, _failures, ambient, open_recorders, resolve
@@ -97,16 +97,16 @@ class Tensor(Handle[Array], TensorMethods):
         ):
             self._source = STALE
 
+    @locked
     def _without_undone_writes(self) -> Any:
         """Step back past pending writes that will be undone. Views and tapes must know now."""
-        with LOCK:
-            source = self._source
-            while type(source) is Node and source.is_update and not source.done:
-                if source.is_write or not _failures.is_undone(source):
-                    break
-                self._forget_writes(source.seq)
-                expire_views(self)
-                source = self._source = source.inputs[0]
+        source = self._source
+        while type(source) is Node and source.is_update and not source.done:
+            if source.is_write or not _failures.is_undone(source):
+                break
+            self._forget_writes(source.seq)
+            expire_views(self)
+            source = self._source = source.inputs[0]
         return source
 
     def _forget_writes(self, since: int) -> None:

@@ -363,3 +363,66 @@ def test_a_spawned_child_that_imports_eagerly_with_its_main_module_finishes_its_
             process.join()
     """)
     assert (done.returncode, done.stdout, done.stderr) == (0, "saved\n", "")
+
+
+EXITS_AND_FORKS = {
+    "work comes before exit handlers": """
+        import concurrent.futures, tempfile
+        folder = tempfile.TemporaryDirectory()
+        def save():
+            time.sleep(0.2)
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                print(pool.submit(os.path.isdir, folder.name).result())
+            folder.cleanup()
+        eg.Executor().submit(save)
+    """,
+    "an exit handler may stop a function": """
+        import atexit
+        stop = threading.Event()
+        atexit.register(stop.set)
+        eg.Executor().submit(lambda: print(stop.wait()))
+    """,
+    "an argument's finalizer submits at exit": """
+        class Shard:
+            def __del__(self):
+                eg.Executor().submit(lambda: time.sleep(0.2) or print(True))
+        eg.Executor().submit(lambda shard: time.sleep(0.2), Shard())
+    """,
+    "a signal's handler forks in the middle of a batch": """
+        def respawn(*_):
+            if not (child := os.fork()):
+                os._exit(0)
+            children.append(os.waitpid(child, 0))
+            signal.setitimer(signal.ITIMER_REAL, 0.02 * (len(children) < 10))
+        children, x = [], eg.asarray(np.ones(1_000_000))
+        signal.signal(signal.SIGALRM, respawn)
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        while len(children) < 10:
+            eg.tanh(x).numpy()
+        print(True)
+    """,
+    "a finalizer submits on a thread that a fork waits for": """
+        import gc
+        class Cycle:
+            def __del__(self):
+                eg.Executor().submit(int)
+        x = eg.asarray(np.ones(1_000_000))
+        gc.collect()
+        cycle = Cycle()
+        cycle.me = cycle
+        del cycle
+        y = x + 1
+        time.sleep(0.002)
+        if not os.fork():
+            os._exit(0)
+        print(os.wait()[1] == 0)
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
+@pytest.mark.parametrize("case", EXITS_AND_FORKS)
+def test_an_exit_or_a_fork_neither_hangs_nor_loses_work(script, case):
+    done = script(EXITS_AND_FORKS[case], "-W", "ignore::DeprecationWarning")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "True\n", "")

@@ -226,3 +226,16 @@ def test_real_signals_neither_hang_a_reader_nor_leak_a_lock(script):
         assert set(seen) == {2}
     """)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_argument_of_a_cancelled_call_is_finalized_without_the_lock(ex, gate):
+    seen = []
+
+    class Resource:
+        def __del__(self):
+            seen.append(LOCK._is_owned())
+
+    shut = gate(ex)
+    assert ex.submit(id, Resource()).cancel()
+    shut.open()
+    assert seen == [False]

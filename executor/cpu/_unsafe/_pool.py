@@ -142,12 +142,15 @@ class Pool:
 
     def _serve(self, slot: int) -> None:
         try:
-            self._slots[slot, at.WAKE_LOCK] = self._slots[slot, at.WAKE_LOCK] or _held_lock()
-            while self.native.serve(self._address, slot):
-                _leave_core(int(self._state[at.CALLER_CORE]))
+            self._share_stages(slot)
         finally:
             del self._threads[slot]
         _memory.release()  # large work has stopped, and no scheduler may be running to notice
+
+    def _share_stages(self, slot: int) -> None:
+        self._slots[slot, at.WAKE_LOCK] = self._slots[slot, at.WAKE_LOCK] or _held_lock()
+        while self.native.serve(self._address, slot):
+            _leave_core(int(self._state[at.CALLER_CORE]))
 
     def stop(self) -> None:
         """End the pool's threads, for good."""
