@@ -103,7 +103,7 @@ def fault_in(path, each):
             return "by its folder's name, a package is imported a second time"
         is_standard = top in sys.stdlib_module_names or top in ("attrs", "numpy")
         is_late = each.place in ("foot", "function") and path.parts[0] != "tools"
-        return "late" if is_standard and is_late and top not in ("fcntl", "ssl") else None
+        return "late" if is_standard and is_late and top not in ("fcntl", "html", "ssl") else None
     if path.parts[0] == "tools":
         is_public = "._" not in each.name and room_of(each.name) is None
         is_own = each.name.startswith("eagerly.tools")

@@ -12,7 +12,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -54,8 +54,7 @@ def _loan_of(container: Any) -> _Loan:
     return loan
 
 
-@attrs.frozen(eq=False)
-class _Input:
+class _Input(NamedTuple):
     """Stands for a handle until its value exists."""
 
     position: int

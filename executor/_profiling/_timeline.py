@@ -1,7 +1,6 @@
 """A profile's spans laid out on tracks, and written as trace events or as a page."""
 
 import heapq
-import html
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -153,6 +152,8 @@ def page(spans: Sequence["Span"], now: int, caveats: list[str], summary: str) ->
 
 def framed(document: str) -> str:
     """A page as an element of another, whose styles and scripts it cannot touch."""
+    import html  # which takes 2 ms
+
     style = "width:100%;height:560px;border:0;resize:vertical"
     settings = f'title="profile" sandbox="allow-scripts" style="{style}"'
     return f'<iframe {settings} srcdoc="{html.escape(document)}"></iframe>'

@@ -23,24 +23,24 @@ class Access(NamedTuple):
 class Parts:
     """Gives `whole` a part for each of its first `count` outputs and each variable it writes."""
 
-    __slots__ = ("halt", "results", "updated", "variables", "versions", "writes")
+    __slots__ = ("halt", "nodes", "results", "updated", "variables", "versions", "writes")
 
     def __init__(
         self, whole: Node, count: int, variables: Sequence[tuple[Any, Access]] = ()
     ) -> None:
-        self.results = [whole.part() for _ in range(count)]
+        self.nodes = self.results = list(map(Node.part, repeat(whole, count)))
         self.variables = variables  # until it is queued
         self.versions: Sequence[Any] = ()  # the inputs as queued, held until the caller takes them
-        self.writes = [(whole.part(), access) for _, access in variables if access.writes]
-        self.updated = [access.position for _, access in variables if not access.is_read]
+        self.writes: Sequence[tuple[Node, Access]] = ()
+        self.updated: Sequence[int] = ()
         self.halt: Halt | None = None
+        if variables:
+            self.writes = [(whole.part(), access) for _, access in variables if access.writes]
+            self.updated = [access.position for _, access in variables if not access.is_read]
+            self.nodes = self.results + [part for part, _ in self.writes]
         for part, _ in self.writes:
             whole.is_effect = part.is_effect = part.is_update = True
         whole.parts = self
-
-    @property
-    def nodes(self) -> list[Node]:
-        return self.results + [part for part, _ in self.writes]
 
     def output_of(self, part: Node) -> int:
         """Which of the whole's outputs is the value of `part`."""

@@ -281,6 +281,6 @@ def unify(known: list[Any], dtype: DType) -> None:
 
 def apply_pointwise(rule: Rule, known: list[Any], params: Params, *, adjoint: bool) -> Any:
     result = rule(known, params)
-    if 0 in rule.values:  # it took `g`
+    if 0 in rule.needs.values:  # it took `g`
         return result
     return scale(known[0], ops.conj(result) if adjoint and result.dtype.kind == "c" else result)

@@ -6,9 +6,7 @@ a trace of those very rules, so it gives the same bits.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
-
-import attrs
+from typing import Any, NamedTuple, TypeAlias
 
 from ..._ir import Kind, Op, Spec, holds_devices
 from ...ops._core import Tensor, apply_several, prepare, trace
@@ -23,8 +21,7 @@ _MAX_BYTES = 2**21  # of saved values, which the composite holds until it ends
 _MAX_PASSES = 64
 
 
-@attrs.frozen
-class _Traced:
+class _Traced(NamedTuple):
     op: Op
     results: dict[int, int | None]  # for each source that is reached, its result, unless it is zero
 

@@ -22,7 +22,8 @@ For complex values a rule is the adjoint of the derivative: `g * conj(f'(x))`, a
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
@@ -37,38 +38,47 @@ FIRST_OPERAND = len(_FIXED)
 _MAX_CACHED_PLANS = 64  # for each op
 
 
+class _Needs(NamedTuple):
+    places: list[tuple[str, int | slice]]
+    values: list[int | slice]  # the places whose values must be kept
+    params: list[str] | None  # None stands for all
+
+
 class Rule:
     """A function, and where to find what its parameters name."""
 
     def __init__(self, function: Callable[..., Any], operands: dict[str, int | slice]) -> None:
-        self.function = function
-        self.places: list[tuple[str, int | slice]] = []
-        self.values: list[int | slice] = []  # the places whose values must be kept
-        self.params: list[str] = []
-        self.takes_all_params = False
-        for name, parameter in inspect.signature(function).parameters.items():
+        self.function, self._operands = function, operands
+
+    @cached_property
+    def needs(self) -> _Needs:
+        """Worked out on first use, since for all rules that would add 4 ms to the import."""
+        params: list[str] = []
+        operands, needs, takes_all = self._operands, _Needs([], [], params), False
+        for name, parameter in inspect.signature(self.function).parameters.items():
             place = _FIXED.get(name, operands.get(name))
             if place is not None:
-                self.places.append((name, place))
-                self.values.append(place)
+                needs.places.append((name, place))
+                needs.values.append(place)
             elif name.removesuffix("_like") in operands:
-                self.places.append((name, operands[name.removesuffix("_like")]))
+                needs.places.append((name, operands[name.removesuffix("_like")]))
             elif parameter.kind is parameter.VAR_KEYWORD:
-                self.takes_all_params = True
+                takes_all = True
             elif parameter.default is parameter.empty:
-                self.params.append(name)
+                params.append(name)
+        return needs._replace(params=None) if takes_all else needs
 
     def __call__(self, known: Sequence[Any], params: Params) -> Any:
-        arguments = dict(params) if self.takes_all_params else {}
-        for name, place in self.places:
+        places, _, names = self.needs
+        arguments = dict(params) if names is None else {}
+        for name, place in places:
             arguments[name] = known[place]
-        for name in self.params:
+        for name in names or ():
             arguments[name] = params[name]
         return self.function(**arguments)
 
 
-@attrs.frozen
-class Plan:
+class Plan(NamedTuple):
     """What to keep of one application of an op, given which of its operands are tracked."""
 
     keeps: tuple[int, ...]  # the operands whose values are needed
@@ -111,7 +121,7 @@ class Derivative:
         positions = [position for position, flag in enumerate(flags) if flag == "1"]
         places, kept = range(FIRST_OPERAND + len(flags)), set[int]()
         for rule in {self.together} if self.together else set(map(self.rule_for, positions)):
-            for place in rule.values if rule else ():
+            for place in rule.needs.values if rule else ():
                 kept.update([place] if isinstance(place, int) else places[place])
         keeps = tuple([at for at in range(len(flags)) if at + FIRST_OPERAND in kept])
         if len(self.plans) >= _MAX_CACHED_PLANS:
