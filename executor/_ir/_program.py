@@ -1,7 +1,7 @@
 """`Program`: a pointer-free list of calls, which is what a device runs."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import attrs
@@ -15,6 +15,7 @@ from .._base import (
     may_overwrite,
     own,
 )
+from ._device import holds_devices
 from ._graph import BareGraph, live_slots, pruned
 from ._spec import Array, Spec, spec_of_parts
 from ._steps import Step
@@ -127,7 +128,7 @@ class Program(NamedTuple):
         """
         values = self.slots(inputs)
         read, owners = values.__getitem__, count_owners(values, writable) if writable else _NONE
-        for at, run, slots, dead in self.schedule() if body is None else body.schedule:
+        for at, run, slots, dead in _recent_schedule(self) if body is None else body.schedule:
             try:
                 if run is None:
                     values[at] = assign(self.instructions[at][0], values, slots, owners)
@@ -140,6 +141,10 @@ class Program(NamedTuple):
             for slot in dead:
                 values[slot] = None
         return [*map(read, self.outputs)]
+
+
+# A loop makes the same batches again, and for small ops scheduling costs much of what running does.
+_recent_schedule = holds_devices(lru_cache(maxsize=16)(Program.schedule))
 
 
 def count_owners(values: list[Any], writable: Collection[int]) -> dict[int, int]:
