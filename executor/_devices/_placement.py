@@ -1,6 +1,6 @@
 """Calls that involve a device other than `cpu:0`: where they run, and running them there.
 
-A device only ever sees a call's `device_free` twin, which is bound to specs that name no device.
+A device only ever sees a call's `device_free` form, which is bound to specs that name no device.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,9 +48,9 @@ def place(local: "Call", inputs: tuple[Spec, ...], bind: Callable[..., "Call"]) 
     )
     if device.is_host:
         return call
-    twin = attrs.evolve(call)  # with `call`, its `run` would make a cycle that pins the device
-    twin.fast_run = twin.run
-    alone = Program.of(twin)
+    copy = attrs.evolve(call)  # with `call`, its `run` would make a cycle that pins the device
+    copy.fast_run = copy.run
+    alone = Program.of(copy)
 
     def run(*values: Any) -> Any:
         return run_on(device, alone, values)[0]

@@ -148,11 +148,11 @@ class Tensor(Handle[Array], TensorMethods):
         if source is STALE or type(source) is Overwriting:
             source = present._current()
         if _ambient_now().interceptors and (tracer := current_tracer()) is not None:
-            source = tracer.symbol(present)  # it must learn whose value a captured twin has
-        twin = _new(Tensor)  # a tape takes many, and `__init__` would add a third
-        twin._source, twin._spec, twin._history = source, present._spec, present._history
-        twin._aliases = None
-        return twin
+            source = tracer.symbol(present)  # it must learn whose value a captured snapshot has
+        snapshot = _new(Tensor)  # a tape takes many, and `__init__` would add a third
+        snapshot._source, snapshot._spec = source, present._spec
+        snapshot._history, snapshot._aliases = present._history, None
+        return snapshot
 
     def _is_scalar(self) -> bool:
         """Whether NumPy would have a scalar in its place, rather than a 0-d array."""

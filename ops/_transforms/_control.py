@@ -160,9 +160,9 @@ def _run_loop(
         if writes_in_place:  # a failure discards the whole state, so no turn needs the one before
             holders = count_references([values[places[-1]] for places in carried])
             owned = {~(x[-1] - count) for x, n in zip(carried, holders, strict=True) if n == len(x)}
-            spares = cpu.DonatedInputs(set(), lambda _: int, owned)
+            donated = cpu.DonatedInputs(set(), lambda _: int, owned)
             _carry(
-                values, carried, cpu.run_call(call, values[count:], cpu.num_threads(), spares)[0]
+                values, carried, cpu.run_call(call, values[count:], cpu.num_threads(), donated)[0]
             )
         else:
             _carry(values, carried, body(*values[count:]))
