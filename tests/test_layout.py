@@ -5,6 +5,7 @@ import graphlib
 import sys
 import tomllib
 from collections import Counter
+from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
 from typing import NamedTuple
@@ -66,7 +67,12 @@ class Import(NamedTuple):
         return self.name if self.name in MODULES else self.source
 
 
+@cache
 def imports_of(path, text=None):
+    return list(_imports_of(path, text))
+
+
+def _imports_of(path, text):
     def visit(node, place):
         if isinstance(node, ast.Import):
             yield from (Import(each.name, each.name, place) for each in node.names)

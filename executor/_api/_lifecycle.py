@@ -134,6 +134,8 @@ def _before_exit_handlers() -> None:
 
 def _wait_for_each(nodes: Iterable[Node]) -> None:
     for node in filter(_is_observable, nodes):
+        if workers.cannot_spawn or getattr(node.job, "loop", None) is not None:
+            return  # it needs a thread or an event loop that may be gone, so leave it to `_at_exit`
         block(node, deadline_of(_PATIENCE_SECONDS))
 
 

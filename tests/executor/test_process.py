@@ -51,7 +51,7 @@ def test_a_thousand_idle_executors_hold_no_thread_or_descriptor(script):
 
 def test_a_normal_exit_drains_the_queues_and_reports_an_unseen_failure_once(script):
     done = script("""
-        import atexit
+        import atexit; eg._api._lifecycle._PATIENCE_SECONDS = 0
         exiting = threading.Event()
         atexit.register(exiting.set)
         async def double(value): return 2 * value
