@@ -8,7 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._base import (
-    is_default_mode,
+    ONE,
+    ROUNDS_DOWN,
+    ROUNDS_UP,
+    TINY,
     is_interrupt,
     lenient_errstates,
     numpy_errstate,
@@ -29,7 +32,8 @@ def run_inline(
     An op that fails is queued too: it fails again as a node, and so becomes a late error. Not so
     one that may run only `once`, whose exception is raised here.
     """
-    if not (queue.idle and is_default_mode()):
+    # `is_default_mode`, whose call would add 3% to a small op.
+    if not (queue.idle and TINY + TINY > 0.0 and ONE + ROUNDS_UP > ONE + ROUNDS_DOWN):
         return None
     errstate = _errstate_now(None)
     if errstate is not None and errstate is not lenient_errstates[0] and strict_errstate():
