@@ -65,7 +65,10 @@ def _extreme(name: str, method: Any) -> Op:
         lines = 1 if axis is None else x.size / x.shape[axis]
         return 20 * lines + x.nbytes / 40 + (0 if in_place else x.size)
 
-    return opaque(name, method, rule, cost=cost, example=example)
+    def shortcut(x: Spec, *, axis: int | None, keepdims: bool) -> Any:
+        return None if keepdims else lambda array: method(array, axis)
+
+    return opaque(name, method, rule, cost=cost, shortcut=shortcut, example=example)
 
 
 ARGMAX = _extreme("argmax", np.ndarray.argmax)
